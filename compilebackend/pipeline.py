@@ -18,6 +18,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
+from compilebackend.passes.rewrites.decisions import mark_decisive
 from compilebackend.passes.rewrites.fused_random import fuse_random
 from compilebackend.passes.rewrites.in_place import mark_dead_operands
 from compilebackend.passes.rewrites.overwrites import mark_updates_in_place
@@ -93,6 +94,7 @@ def lower_region(region: Region, settings: Settings, options: Options, dump: Dum
             region.module.recompile()
         mark_updates_in_place(region.module.graph, region.input_aliases)
         mark_dead_operands(region.module.graph)
+        mark_decisive(region.module.graph)
         stages = lower_graph(region.module, region.inputs, options, region.visible_outputs)
         stages.expendable.update(stages.inputs[at] for at in region.activations)  # type: ignore[misc]
     dump.lowered(stages)

@@ -37,11 +37,12 @@ def operate(code: Code, op: str, dtype: torch.dtype, *args: Value) -> Value:
         op = {"add": "or", "mul": "and"}.get(op, op)
     if dtype.is_floating_point and op in ("max", "min"):
         return _extreme(code, op, *args)
-    if dtype.is_floating_point and op == "sub":
-        # Fused, `x * s - max(x * s)` is the product's rounding error in place of 0, and `exp` may overflow.
-        return code.op("fsub", *args)
+    if op == "exact":
+        return args[0]
     if (instruction := spelling(OPS[op].llvm, kind_of(dtype))) is not None:
-        return code.op(instruction, *args)
+        # Not "fsub": fused, `x * s - max(x * s)` is the product's rounding error, and its `exp` may overflow.
+        contracts = code.contracts and instruction in ("fadd", "fmul")
+        return code.op(instruction + " contract" * contracts, *args)
     if op == "rsqrt":
         return code.op("fdiv", constant(1, args[0].element), code.op("@sqrt", *args))
     name = LIBM_PREFIX + op + "f" * (dtype == torch.float32)

@@ -81,8 +81,9 @@ _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "udiv": 1, "and": -1}
 class Code:
     """One module. Regions nest as its loops and branches do, and the innermost is the current one."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, contracts: bool = True) -> None:
         self.host = host
+        self.contracts = contracts  # whether a multiplication and an addition may become one operation
         self.declarations: dict[str, None] = {}
         self.has_streamed = False  # whether any store passes the caches by
         self._functions: list[str] = []

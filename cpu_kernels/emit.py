@@ -28,7 +28,7 @@ _PARAMETERS = "ptr %arguments, i64 %share, i64 %shares"
 
 
 def emit(kernel: Kernel, plan: Plan, host: Host) -> str:
-    code = Code(host)
+    code = Code(host, contracts=not plan.nest.has("exact"))
     frame = Frame(code, kernel)
     _OuterLoops(frame, plan).run()
     if code.has_streamed:

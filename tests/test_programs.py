@@ -137,7 +137,7 @@ def test_a_backward_overwrites_a_saved_activation_only_if_nothing_else_holds_it(
             torch.testing.assert_close(
                 torch.autograd.grad(y, x, seed, retain_graph=retain), expected, atol=1e-3, rtol=1e-3
             )
-    assert seen[1].graph.heirs
+    assert any(buffer.donor for kernel in seen[1].kernels for buffer in kernel.writes)
 
     def keep(tensor):
         kept.append((tensor.detach(), tensor.detach().clone()))

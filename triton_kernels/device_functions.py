@@ -29,6 +29,30 @@ def floor_remainder(a, b):
 
 
 @triton.jit
+def magnitudes(a, b):
+    """Unsigned, so that the lowest integer has one. Triton's analysis draws no conclusions from `abs`."""
+    if a.dtype.primitive_bitwidth == 64:
+        return tl.abs(a).to(tl.uint64), tl.abs(b).to(tl.uint64)
+    else:
+        return tl.abs(a.to(tl.int32)).to(tl.uint32), tl.abs(b.to(tl.int32)).to(tl.uint32)
+
+
+@triton.jit
+def truncated_quotient(a, b):
+    """Triton's own `//` and `%` share one result among a thread's elements, as if `a` were not negative."""
+    dividend, divisor = magnitudes(a, b)
+    size = (dividend // divisor).to(a.dtype)
+    return tl.where((a < 0) != (b < 0), 0 - size, size)
+
+
+@triton.jit
+def truncated_remainder(a, b):
+    dividend, divisor = magnitudes(a, b)
+    size = (dividend % divisor).to(a.dtype)
+    return tl.where(a < 0, 0 - size, size)
+
+
+@triton.jit
 def join_sum(a, b):
     return a + b
 

@@ -163,7 +163,7 @@ class _NestPrinter:
 
         It cannot if each element has one thread, which needs the old value to compute the new.
         """
-        old = [load for load in self.nest.loads if load.buffer.storage is store.buffer.storage]
+        old = self.nest.overwritten(store)
         if not old:
             return False
         lanes = math.prod(axis.block for axis in scope.tile)

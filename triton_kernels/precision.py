@@ -19,6 +19,8 @@ def approximable(nest: Nest) -> frozenset[Expr]:
 
     At two bytes an element, the exact ones would make a softmax or an activation wait for arithmetic.
     """
+    if nest.has("exact"):
+        return frozenset()
     exact = {root for s in nest.stores for root in s.roots if s.buffer.dtype not in _HALVES}
     for value in reversed(nest.values):
         smooth = value.op in _SMOOTH or (value.op == "reduce" and value.attr[0] in ("sum", "softmax"))
@@ -44,7 +46,8 @@ def summed_exponentials(state: Iterable[Expr], nest: Nest) -> frozenset[Expr]:
 def may_contract(kernel: Kernel) -> bool:
     """`fma(x, scale, -max(x * scale))` is not 0 at the maximum, and for large x its `exp` overflows."""
     return not any(
-        value.op == "reduce" and value.attr[0] in ("max", "softmax") and value.args[0].op == "mul"
+        value.op == "exact"
+        or (value.op == "reduce" and value.attr[0] in ("max", "softmax") and value.args[0].op == "mul")
         for nest in kernel.nests
         for value in nest.values
     )

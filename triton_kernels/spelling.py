@@ -8,7 +8,7 @@ import math
 import torch
 
 from compilebackend.passes.ir.kernels import short_name
-from compilebackend.passes.ir.values import NARROW_FLOATS, Expr
+from compilebackend.passes.ir.values import NARROW_FLOATS, Expr, const
 
 _SIGNATURES = {
     torch.float16: "fp16",
@@ -37,7 +37,10 @@ def literal(value: Expr) -> str | None:
     number = value.number
     if number is None or not value.dtype.is_signed or value.attr == "-0.0" or not abs(number) < 2**31:
         return None
-    return value.attr
+    # A comparison makes a float32 of it first.
+    return (
+        value.attr if const(number, torch.float32).number == number or value.dtype != torch.float64 else None
+    )
 
 
 def constant(value: Expr) -> str:

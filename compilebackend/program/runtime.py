@@ -31,6 +31,7 @@ __all__ = [
     "scan",
     "set_device",
     "shared_view",
+    "unpacked",
     "view",
     "while_loop",
     "while_loop_stack_output",
@@ -99,6 +100,15 @@ _ALONE = _count_alone()
 def plain(tensor: Tensor) -> Tensor:
     """With its values in memory. A ZeroTensor has none, and a negated view holds their opposites."""
     return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+
+
+def unpacked(saved: Tensor, device: torch.device) -> Tensor:
+    """A saved tensor that a hook or an assignment to `data` may have replaced."""
+    if saved.device != device and saved.dim():
+        raise RuntimeError(
+            f"cb: a tensor that was saved for the backward on {device} came back on {saved.device}"
+        )
+    return plain(saved).to(device)
 
 
 def restride(tensor: Tensor, shape: Ints, strides: Ints, dtype: torch.dtype) -> Tensor:

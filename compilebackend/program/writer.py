@@ -65,7 +65,8 @@ def addressed_storages(graph: Graph[Kernel]) -> set[Buffer]:
             addressed.update(storage for storage, _ in step.pointers)
         else:
             arguments.append([step.args, step.kwargs])
-            if not step.trusted:  # a custom operator gets the strides that it was traced with
+            # A custom operator gets the strides that it was traced with, and a routine relies on them.
+            if not step.trusted or isinstance(step.target, Routine):
                 # An effect's token passes for an empty tensor, and may be None.
                 laid_out = (each for each in step.reads if each not in graph.opaque and each.shape != (0,))
                 addressed.update(each.storage for each in laid_out)
@@ -144,11 +145,14 @@ class _Writer:
             self.lines += [f"{tuple_of([*map(self._name, self.graph.inputs)])} = args", "args.clear()"]
         self._bind(self.graph.bindings)
         for position, each in enumerate(self.graph.inputs):
-            if isinstance(each, Buffer) and each in self.addressed:
-                if position in doubts.lazy:
-                    self.lines.append(f"{self._name(each)} = plain({self._name(each)})")
-                if position in doubts.strides:
-                    self._check_layout(each, thorough=False)
+            if isinstance(each, Buffer) and each in self.addressed and position in doubts.strides:
+                name, device = self._name(each), self.literals.text(each.device)
+                if position in doubts.lazy:  # autograd has checked a gradient's sizes, dtype and device
+                    self.lines.append(f"{name} = plain({name})")
+                else:
+                    test = f"{name}.device != {device} or {name}.is_neg()"
+                    self.lines.append(f"if {test}: {name} = unpacked({name}, {device})")
+                self._check_layout(each, thorough=position not in doubts.lazy)
 
     def _bind(self, bindings: Iterable[Binding]) -> None:
         self.lines += [f"{symbol} = {source}" for symbol, source in bindings]
@@ -178,7 +182,7 @@ class _Writer:
         return index
 
     def _allocate(self, storage: Buffer, dying: Sequence[Buffer] = ()) -> None:
-        if (donor := self.graph.heirs.get(storage)) and donor in dying:
+        if (donor := storage.donor) and donor in dying:
             layout = f"{sizes_of(storage.shape)}, {sizes_of(storage.strides)}"
             self.lines.append(f"{self._name(storage)} = inherit({self._name(donor)}, {layout})")
             return

@@ -174,7 +174,7 @@ class _Planner:
 
     def _watch_inputs(self) -> None:
         written = {buffer.memory for step in self.graph.steps for buffer in step.writes}
-        written.update(self.graph.heirs.values())
+        written.update([buffer.donor for buffer in written if buffer.donor])
         for node, value in self.sources.items():
             if node.op not in ("placeholder", "get_attr"):
                 continue

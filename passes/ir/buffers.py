@@ -24,6 +24,7 @@ class Buffer:
     base: Buffer | None = None  # whose memory this is, for a later version or a reinterpretation
     version: int = 0  # how many mutations of the memory came before
     alias_of: Buffer | None = None  # a call returned this tensor, and it may be a view of that one
+    donor: Buffer | None = None  # an input whose memory it takes over, if nothing else turns out to hold that
 
     @property
     def storage(self) -> Buffer:

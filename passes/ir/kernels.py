@@ -118,6 +118,7 @@ class Kernel:
             lines.append(f"    {names[value]}: {short_name(value.dtype)} = {value.op} {', '.join(words)}")
         for store in nest.stores:
             notes = " each" * store.inner + " scattered" * store.scatters
+            notes += f" over p{self.pointer(store.buffer.donor)}" if store.buffer.donor else ""
             notes += "" if store.mask is None else f" if {names[store.mask]}"
             notes += f" by {self._size(store.buffer.strides[0])}" if store.mode == "partial" else ""
             target = f"p{self.pointer(store.buffer)}[{index(store.index)}]"

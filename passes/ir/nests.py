@@ -57,7 +57,7 @@ class Nest:
     """Loops over `outer`, whose points are independent, and within each over `inner`, once per pass.
 
     A nest never loads what it stores, except for the old value at the index that it overwrites: loads see
-    memory as it was before the nest. Two pointers may turn out equal at run time (see `Graph.heirs`), if one
+    memory as it was before the nest. Two pointers may turn out equal at run time (see `Buffer.donor`), if one
     is only loaded at the very index at which the last pass stores to the other.
 
     Axes run from the slowest in memory to the fastest. A store whose index
@@ -122,8 +122,14 @@ class Nest:
         loops = self.outer + self.inner if store.inner else self.outer
         return store.mode == "set" and not store.scatters and all(v.free & store.index.free for v in loops)
 
+    def overwritten(self, store: Store) -> list[Expr]:
+        """The loads from memory that the store writes, or may turn out to."""
+        return [
+            load for load in self.loads if load.buffer.storage in (store.buffer.storage, store.buffer.donor)
+        ]
+
     def overwrites(self, store: Store) -> bool:
-        return any(load.buffer.storage is store.buffer.storage for load in self.loads)
+        return bool(self.overwritten(store))
 
     def rewritten(self, rewriter: Rewriter) -> Nest:
         rewriter.prepare(root for store in self.stores for root in store.roots)

@@ -40,13 +40,15 @@ def _function(name: str, cost: int, arity: int = 1, llvm: str | None = None) -> 
 
 
 OPS: dict[str, Op] = {
-    "add": Op(2, 1, "{0} + {1}", {"f": "fadd contract", "iu": "add"}),
-    "sub": Op(2, 1, "{0} - {1}", {"f": "fsub contract", "iu": "sub"}),
-    "mul": Op(2, 1, "{0} * {1}", {"f": "fmul contract", "iu": "mul"}),
+    "add": Op(2, 1, "{0} + {1}", {"f": "fadd", "iu": "add"}),
+    "sub": Op(2, 1, "{0} - {1}", {"f": "fsub", "iu": "sub"}),
+    "mul": Op(2, 1, "{0} * {1}", {"f": "fmul", "iu": "mul"}),
     "div": Op(2, 4, "divide({0}, {1})", "fdiv"),  # floats, correctly rounded
     # Integers, rounded towards zero. The divisor is neither 0 nor -1.
-    "idiv": Op(2, 16, "{0} // {1}", {"i": "sdiv", "u": "udiv"}),
-    "irem": Op(2, 16, "{0} % {1}", {"i": "srem", "u": "urem"}),
+    "idiv": Op(2, 16, "truncated_quotient({0}, {1})", {"i": "sdiv", "u": "udiv"}),
+    "irem": Op(2, 16, "truncated_remainder({0}, {1})", {"i": "srem", "u": "urem"}),
+    # Its operand. A nest that has one is neither contracted nor approximated, so its bits are repeatable.
+    "exact": Op(1, 0, "{0}"),
     "neg": Op(1, 1, "{0} * -1.0", "fneg"),  # floats; flips the sign of zero too
     "abs": Op(1, 1, "tl.abs({0})", "@fabs"),  # floats
     "fma": Op(3, 1, "tl.fma({0}, {1}, {2})", "@fmuladd"),

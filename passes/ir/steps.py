@@ -146,8 +146,6 @@ class Graph(Generic[Work]):
     apart: set[Buffer]  # these are never inlined, though fusion may still keep them out of memory
     opaque: set[Buffer]  # tensors that kernels cannot read: complex, sparse and the like
     expendable: set[Buffer] = dataclasses.field(default_factory=set)  # inputs that the caller lets go of
-    # New buffers that may take over the memory of such an input, if nothing else turns out to hold it.
-    heirs: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)
     sources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what each FX node was lowered to
 
     @property

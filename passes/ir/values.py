@@ -259,6 +259,8 @@ def apply(op: str, *operands: Any) -> Expr:
     args = _common(operands)
     if args[0].dtype == torch.bool:
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
+    if op == "exact" and args[0].op in ("const", "read", "load", "exact"):
+        return args[0]
     if len(args) == 2 and (folded := _fold(op, *args)) is not None:
         return folded
     return Expr(op, torch.bool if OPS[op].compares else args[0].dtype, args, None)
@@ -286,6 +288,13 @@ def rounded(value: Expr, dtype: torch.dtype) -> Expr:
     if (value.op == "load" and value.buffer.dtype == dtype) or value.number in (0, 1, -1):
         return value
     return Expr("round", value.dtype, (value,), dtype)
+
+
+def exact(value: Expr, dtype: torch.dtype) -> Expr:
+    """As `rounded`, and with the same bits in every kernel that computes it."""
+    if not dtype.is_floating_point or (value.op == "read" and value.buffer.dtype == dtype):
+        return value
+    return rounded(apply("exact", value.args[0] if value.attr is dtype else value), dtype)
 
 
 def check(value: Expr, ok: Expr, fault: Fault) -> Expr:

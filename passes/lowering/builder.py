@@ -67,6 +67,7 @@ class Builder:
         self.outs: list[Any] = []
         self.device = torch.device("cpu")
         self.decomposing = False
+        self.exact = False  # its results feed a decision: see rewrites/decisions.py
         self.in_place = False  # the first argument is dead, and would be overwritten with the result
 
     @property
@@ -118,6 +119,8 @@ class Builder:
         return self.memo[key]
 
     def add(self, stage: Stage) -> Array:
+        if self.exact and not stage.inner and stage.mode == "set":
+            stage = dataclasses.replace(stage, value=values.exact(stage.value, stage.buffer.dtype))
         self.graph.steps.append(stage)
         if stage.defines:
             self.producers[stage.buffer] = stage

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.sizes import Size
-from compilebackend.passes.ir.steps import CONTROL_FLOW, Graph, Subgraph, Variable
+from compilebackend.passes.ir.steps import CONTROL_FLOW, Call, Graph, Stage, Subgraph, Variable
 from compilebackend.passes.lowering import (  # noqa: F401  these register the lowerings
     assembly,
     attention,
@@ -42,13 +42,15 @@ from compilebackend.passes.lowering.builder import Builder, Options
 from compilebackend.passes.lowering.calls import add_call, exposed, name_value
 from compilebackend.passes.lowering.custom import lower_user_call
 from compilebackend.passes.lowering.operators import constant, lower_operator
-from compilebackend.passes.lowering.registry import Unsupported, overloads
+from compilebackend.passes.lowering.registry import Unsupported, overloads, require
+from compilebackend.passes.rewrites.decisions import Exactness
 from compilebackend.passes.rewrites.editing import is_view
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
 _TORCH_FOLDER = torch.__path__[0]
 # Facts that tracing has established already.
 _NO_OPS = frozenset(overloads("_assert_tensor_metadata sym_constrain_range sym_constrain_range_for_size"))
+_REPEATED_SUM = "the backward computes it again and compares, so its terms have to be added in the same order"
 
 
 def lower_graph(
@@ -151,6 +153,14 @@ def _attribute(cx: Builder, node: Node, value: Any) -> Any:
     return Variable(name)
 
 
+def _sums(step: Stage | Call) -> bool:
+    """In an order that depends on what it is fused with. Of the calls, only an ordered one cannot."""
+    if isinstance(step, Call):
+        return not step.ordered and bool(step.produces)
+    orderless = step.value.op == "reduce" and step.value.attr[0] in ("max", "min", "argmax", "argmin")
+    return bool(step.inner) and not orderless
+
+
 def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
     fake, args = _fake(node), lowered[0]
     if node.target is operator.getitem and isinstance(args[0], (list, dict)):
@@ -161,16 +171,21 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
     reason = "a higher-order operator" if isinstance(node.target, HigherOrderOperator) else ""
     if isinstance(node.target, OpOverload):
         cx.in_place, undo = node.meta.get("in_place", False), cx.checkpoint()
+        cx.exact, start = "exact" in node.meta, len(cx.graph.steps)
         try:
-            return lower_operator(cx, node.target, lowered, fakes, fake)
+            result = lower_operator(cx, node.target, lowered, fakes, fake)
+            if node.meta.get("exact") is Exactness.REPEATED:
+                require(not any(map(_sums, cx.graph.steps[start:])), _REPEATED_SUM)
+            return result
         except Unsupported as problem:
+            undo()
             reason = str(problem)
         except Exception as error:
             cx.options.on_error(cx.origin, error)
             undo()
             reason = "an internal error"
         finally:
-            cx.in_place = False
+            cx.in_place = cx.exact = False
     if node.target in attention.OPERATORS:
         return attention.add_attention(cx, node, lowered, fakes)
     if (value := lower_user_call(cx, node, lowered, fakes)) is not NotImplemented:

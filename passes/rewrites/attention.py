@@ -1,4 +1,4 @@
-"""Finds attention written as matmul, softmax and matmul, and hands it to the library's fused kernels.
+"""Finds attention written as matmul, softmax and matmul, and hands it to `cb::attention`.
 
 It runs on Dynamo's graph, so that autograd derives the fused backward too.
 """
@@ -11,16 +11,17 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, Proxy
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.fx.proxy import GraphAppendingTracer
 
+from compilebackend.passes.rewrites import fused_attention  # noqa: F401  defines the cb:: operators
 from compilebackend.passes.rewrites.editing import has_forward_derivatives
 
 MAX_HEAD_SIZE = 128  # every fused backend takes this, forward and backward
 MIN_KEYS = 32  # the fused kernels' blocks are wider, so shorter rows gain nothing
 VANISHING_SCORE = -1e9  # a fill this low leaves a weight of exactly 0
-SWALLOWING_BIAS = -1e8  # added to this, scores are rounded away
+# Fewer scores stay in a CPU's cache, or cost a GPU less than waiting for the check of the operands would.
+MIN_SCORE_BYTES = {"cpu": 8 << 20, "cuda": 64 << 20}
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous", "clone")
@@ -116,7 +117,7 @@ def _is_fusable(found: _Attention) -> bool:
     q, keys, v, scores, result = fakes = [_fake(x) for x in (*first.args, last.args[1], first, last)]
     if any(x is None or x.dim() != q.dim() or (x.dtype, x.device) != (q.dtype, q.device) for x in fakes):
         return False
-    if q.dim() not in (3, 4) or q.dtype not in _DTYPES or q.device.type not in ("cpu", "cuda"):
+    if q.dim() not in (3, 4) or q.dtype not in _DTYPES or q.device.type not in MIN_SCORE_BYTES:
         return False
     head = q.shape[-1]
     if not all(_same(x.shape[:-2], q.shape[:-2]) for x in (keys, v)) or not _same([head], result.shape[-1:]):
@@ -124,6 +125,9 @@ def _is_fusable(found: _Attention) -> bool:
     if type(head) is not int or head % 8 or not 0 < head <= MAX_HEAD_SIZE or not 0 < found.scale < math.inf:
         return False
     if statically_known_true(scores.shape[-1] < MIN_KEYS) or not statically_known_true(scores.numel() > 0):
+        return False
+    count = scores.numel()
+    if (count if type(count) is int else count.node.hint or 0) * q.itemsize < MIN_SCORE_BYTES[q.device.type]:
         return False
     for step in map(_fake, found.steps[1:]):
         if not _same(step.shape, scores.shape) or step.dtype not in (q.dtype, torch.float32):
@@ -145,42 +149,17 @@ def _takes_mask(found: _Attention, scores: torch.Tensor, result: torch.Tensor) -
     if found.fill is not None:
         lowest = torch.finfo(scores.dtype).min
         return found.fill == -math.inf or lowest <= found.fill <= max(VANISHING_SCORE, lowest)
-    # Where a huge bias swallows a whole row's scores, eager still gives them a gradient; `_fused` cannot.
+    # Where a huge bias swallows a whole row's scores, eager still gives them a gradient; the library cannot.
     return mask.dtype == scores.dtype and not result.requires_grad
 
 
 def _replace(found: _Attention) -> None:
     last, first = found.steps[0], found.steps[-1]
-    graph, like = last.graph, _fake(last)
-    tracer, before = GraphAppendingTracer(graph), last.prev
-    with graph.inserting_before(last):
-        q, keys, v = (Proxy(node, tracer) for node in (*first.args, last.args[1]))
-        mask = found.mask and Proxy(found.mask, tracer)
-        result = _fused(found, q, keys.transpose(-1, -2), v, mask, like).node
-    while (before := before.next) is not last:
-        before.meta.update({key: last.meta[key] for key in ("stack_trace", "custom") if key in last.meta})
-    result.meta["example_value"] = like
+    with last.graph.inserting_before(last):
+        keys = last.graph.call_method("transpose", (first.args[1], -1, -2))
+        arguments = (first.args[0], keys, last.args[1], found.mask, found.fill, found.scale)
+        result = last.graph.call_function(torch.ops.cb.attention.default, arguments)
+    result.meta = dict(last.meta)
     last.replace_all_uses_with(result)
     for step in found.steps:
-        graph.erase_node(step)
-
-
-def _fused(found: _Attention, q: Any, k: Any, v: Any, mask: Any, like: torch.Tensor) -> Any:
-    """The library gives 0 for a row whose keys are all masked. Softmax gives NaN, or equal weights."""
-    bias = None
-    if mask is not None and found.fill is None:
-        peak = mask.amax(-1, keepdim=True)
-        swallowed, undefined = peak.float() < SWALLOWING_BIAS, peak == -math.inf
-        bias = torch.where(swallowed, mask - peak, mask).masked_fill(undefined, 0)
-        q = q.masked_fill(swallowed, 0).masked_fill(undefined, math.nan)
-    elif mask is not None:
-        hidden = mask.all(-1, keepdim=True)
-        bias = torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask & ~hidden, -math.inf)
-        q = q.masked_fill(hidden, math.nan if found.fill == -math.inf else 0)
-        k = k.masked_fill(mask.all(-2).unsqueeze(-1), 0)  # a fill hides NaN, as in a cache's unused part
-    if like.dim() == 3:
-        q, k, v, bias = (x if x is None else x.unsqueeze(-3) for x in (q, k, v, bias))
-    if bias is not None:
-        bias = bias[(None,) * (4 - _fake(found.mask).dim() - (like.dim() == 3))]
-    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=found.scale)
-    return (result.squeeze(1) if like.dim() == 3 else result).contiguous()
+        last.graph.erase_node(step)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch._functorch import config, partitioners
 from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.cross_entropy import recompute_log_probabilities
+from compilebackend.passes.rewrites.decisions import mark_across
 from compilebackend.passes.rewrites.duplicates import merge_duplicates
 from compilebackend.passes.rewrites.fused_random import fuse_random
-from compilebackend.passes.rewrites.saved_copies import copy_exposed_activations
+from compilebackend.passes.rewrites.saved_copies import copy_exposed_activations, memory, read_by_eager
 from compilebackend.passes.rewrites.saving import save_less
 from compilebackend.passes.rewrites.tied_embedding import add_rows_directly
 
@@ -39,6 +41,7 @@ _FUSED = """
 def partition(
     joint: GraphModule, inputs: Any, *, fused_rng: bool = False, **details: Any
 ) -> tuple[GraphModule, GraphModule]:
+    protected = read_by_eager(joint.graph)
     _drop_aliases(joint.graph)
     merge_duplicates(joint.graph)
     if fused_rng:
@@ -46,11 +49,31 @@ def partition(
     recompute_log_probabilities(joint.graph)
     add_rows_directly(joint.graph)
     save_less(joint.graph)
-    # Graph-safe recomputation would draw from a generator of its own, not from eager's stream.
-    with _our_operator_lists(), config.patch(cse=False, graphsafe_rng_functionalization=False):
-        forward, backward = partitioners.min_cut_rematerialization_partition(joint, inputs, **details)
-    copy_exposed_activations(forward, backward, details["num_fwd_outputs"])
+    _forbid_second_draws(joint.graph)
+    # A parameter is free to save only if it need not be copied.
+    inputs_at = joint.graph.find_nodes(op="placeholder")
+    free = [
+        at for at in details.get("static_lifetime_input_indices") or () if memory(inputs_at[at]) in protected
+    ]
+    settings = {
+        "cse": False,
+        "graphsafe_rng_functionalization": False,  # it would draw from its own generator, not eager's stream
+        "activation_memory_budget": config.activation_memory_budget or 1e-9,  # 0 ignores what must be saved
+    }
+    with _our_operator_lists(), config.patch(settings):
+        forward, backward = partitioners.min_cut_rematerialization_partition(
+            joint, inputs, **{**details, "static_lifetime_input_indices": free}
+        )
+    mark_across(forward.graph, backward.graph)
+    copy_exposed_activations(forward, backward, details["num_fwd_outputs"], protected)
     return forward, backward
+
+
+def _forbid_second_draws(joint: Graph) -> None:
+    """A checkpoint's are tagged already, and get their generator's state back. A memory budget's do not."""
+    for node in joint.nodes:
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _drop_aliases(graph: Graph) -> None:

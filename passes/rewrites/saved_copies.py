@@ -1,4 +1,4 @@
-"""Gives the backward a copy of each saved tensor that could be overwritten without autograd noticing."""
+"""Gives the backward a copy of each saved tensor that eager lets the user or the forward overwrite."""
 
 from __future__ import annotations
 
@@ -7,19 +7,52 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
+from compilebackend.passes.rewrites import fused_attention  # noqa: F401  defines the cb:: operators
 from compilebackend.passes.rewrites.editing import aliases, insert, is_view
 
 aten = torch.ops.aten
 
 _NO_TRUE_VIEWS = (aten._unsafe_view.default, aten.detach.default, aten.alias.default)
+_CHECKPOINTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
-def copy_exposed_activations(forward: GraphModule, backward: GraphModule, first_saved: int) -> None:
+def memory(node: Any) -> int | None:
+    """The same number for all the nodes that share a storage."""
+    fake = node.meta.get("val") if isinstance(node, Node) else None
+    strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
+    return fake.untyped_storage()._cdata if strided else None
+
+
+def read_by_eager(joint: Graph) -> set[int | None]:
+    """The memory that eager's backward reads, and the user therefore has to leave alone until then.
+
+    What `as_strided` reaches counts too, since it may lie outside the tensor that a copy would hold.
+    """
+    found: set[int | None] = {None}
+    for node in joint.nodes:
+        in_backward = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        in_backward = in_backward and node.target is not torch.ops.cb.attention_backward.default
+        if (
+            in_backward
+            or node.meta.get("recompute") in _CHECKPOINTED
+            or node.target is aten.as_strided.default
+        ):
+            found.update(map(memory, node.all_input_nodes))
+    return found
+
+
+def copy_exposed_activations(
+    forward: GraphModule, backward: GraphModule, first_saved: int, protected: set[int | None]
+) -> None:
+    """`protected` is what `read_by_eager` found."""
     graph = forward.graph
     output = graph.output_node()
     results = list(output.args[0])
+    reachable = {*map(memory, [*graph.find_nodes(op="placeholder"), *results[:first_saved]])} - protected
     exposed = _overwritten_inputs(graph, backward.graph) | _behind_returned_views(results[:first_saved])
+    exposed.update(saved for saved in results[first_saved:] if memory(saved) in reachable)
     if exposed.isdisjoint(results[first_saved:]):
         return
     for position, saved in enumerate(results):

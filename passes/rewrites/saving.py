@@ -9,6 +9,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compilebackend.passes.rewrites.decisions import Exactness
 from compilebackend.passes.rewrites.editing import insert
 
 aten = torch.ops.aten
@@ -73,3 +74,4 @@ def _recompute_normalized(joint: Graph, backward: Node) -> None:
         if x.meta["val"].dtype != dtype:
             x = insert(joint, backward, aten._to_copy.default, x, dtype=dtype)
     backward.update_arg(1, x)
+    norm.meta["exact"] = Exactness.ROUNDED  # it takes the same steps

@@ -14,7 +14,7 @@ MIN_INHERITED_BYTES = 1 << 18  # asking who else holds an input takes a microsec
 
 
 def reuse_operands(graph: Graph[Kernel]) -> None:
-    """Makes such a result a later version of the operand or, if that is an input, its heir."""
+    """Makes such a result a later version of the operand or, if that is an input, makes that its donor."""
     last_use: dict[Buffer, Kernel | Call] = {}
     stores: Counter[Buffer] = Counter()
     # What no one outside the program has seen, and the inputs that no one may be holding any more.
@@ -46,7 +46,7 @@ def _take_over(graph: Graph[Kernel], nest: Nest, store: Store, dying: list[Buffe
         return
     dying.remove(operand := min(fitting, key=graph.expendable.__contains__))
     if operand in graph.expendable:
-        graph.heirs[store.buffer] = operand
+        store.buffer.donor = operand
     else:
         store.buffer.base, store.buffer.version = operand.storage, operand.version + 1
 

@@ -3,11 +3,18 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from compilebackend.passes.rewrites.attention import recognise_attention
+from compilebackend.passes.rewrites.attention import MIN_SCORE_BYTES, recognise_attention
 from tests.checking import check
 
 LOWEST = torch.finfo(torch.float32).min
+
+
+@pytest.fixture(autouse=True)
+def fuse_small_ones(monkeypatch):
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(MIN_SCORE_BYTES, device, 0)
 
 
 def attention(between, after=lambda weights: weights, dim=-1):
@@ -70,14 +77,58 @@ def test_attention_is_fused_only_where_it_keeps_its_meaning(device, case, batch)
 
     got = run(torch.compile(fn, backend=backend, fullgraph=True))
     torch.testing.assert_close(got, run(fn), equal_nan=True, rtol=1e-4, atol=1e-4)
-    assert ("scaled_dot_product_attention" in code[0]) == fuses
+    assert ("cb.attention" in code[0]) == fuses
 
 
-def test_a_fill_hides_keys_that_are_not_numbers():
-    q, k, v = torch.randn(3, 2, 40, 8)
-    k[:, 30:] = math.nan
-    fn, mask = attention(lambda s, m: s.masked_fill(m, -math.inf)), torch.arange(40)[None] >= 30
-    check(fn, q, k, v, mask, atol=1e-5, rtol=1e-4)
+def spoil(position, where, value):
+    def change(operands):
+        operands[position][where] = value
+
+    return change
+
+
+# Changes to the queries, keys, values, mask and gradient.
+ODDITIES = {
+    "none": lambda operands: None,
+    "a last key of NaN": spoil(1, (0, 0, -1, 0), math.nan),
+    "an infinite key": spoil(1, (0, 1, 3, 0), -math.inf),
+    "an infinite query": spoil(0, (1, 0, 7, 2), math.inf),
+    "a hidden value of NaN": spoil(2, (0, 0, -1, 0), math.nan),
+    "scores below the fill": spoil(0, (0, 0, 0), -1e12),
+    "rows of padding": spoil(3, slice(5), True),
+    "an infinite gradient": spoil(4, (0, 0, 3, 1), math.inf),
+}
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+def test_filled_attention_is_eagers_for_any_operands(device, fill):
+    fn = attention(lambda s, m: (s * 0.35).masked_fill(m, fill))
+    compiled = torch.compile(fn, backend="cb")
+    for name, change in ODDITIES.items():
+        q, k, v, grad = (torch.randn(2, 2, 32, 8, device=device) for _ in range(4))
+        change([q, k, v, mask := torch.ones(32, 32, dtype=torch.bool, device=device).triu(1), grad])
+        leaves = [x.requires_grad_() for x in (q, k, v)]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = compiled(*leaves, mask)
+        got, want = ((y, torch.autograd.grad(y, leaves, grad)) for y in (result, fn(*leaves, mask)))
+        torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-4, atol=1e-4, msg=name)
+        if name == "none":
+            assert "aten::scaled_dot_product_attention" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("level", [-100, -2e8, LOWEST, -math.inf, math.inf, math.nan])
+def test_biased_attention_is_eagers_for_any_row_and_any_choice_of_kernels(device, level):
+    (q, k, v), mask = torch.randn(3, 2, 2, 32, 8, device=device), torch.zeros(2, 1, 32, 32, device=device)
+    mask[0, 0, :5] = level
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        fn = attention(lambda s, m: s * 0.35 + m)
+        check(fn, q * 4, k, v, mask, kernels=0, fallbacks=["attention"], atol=1e-4, rtol=1e-4)
+
+
+def test_the_result_may_change_before_the_backward():
+    fn, leaves = attention(lambda s, m: s / 3), [torch.randn(2, 32, 8, requires_grad=True) for _ in range(3)]
+    got, want = (f(*leaves, None).mul_(2).square().sum() for f in (torch.compile(fn, backend="cb"), fn))
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves) for y in (got, want)), atol=1e-4, rtol=1e-4)
 
 
 def test_forward_derivatives_pass_through():

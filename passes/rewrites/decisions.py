@@ -1,0 +1,89 @@
+"""Marks what feeds a comparison or a selection, so that it has the same bits however often it is computed.
+
+`x == x.amax()` holds somewhere only if both sides see the same `x`, and a kernel or a backward may compute
+`x` again. Lowering rounds the result of each marked operator to its dtype, and the emitters neither contract
+nor approximate it. That leaves the order of a sum, so a marked sum that runs in both passes is left to ATen.
+"""
+
+from __future__ import annotations
+
+import enum
+import operator
+from collections.abc import Collection
+
+import torch
+from torch.fx import Graph, Node
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_STEPS = _names("""
+    eq ne lt le gt ge isin isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor
+    logical_not any all count_nonzero nonzero argmax argmin argsort bucketize searchsorted histc
+    floor ceil trunc round frac frexp sign sgn heaviside remainder fmod floor_divide threshold hardshrink
+""")
+# These decide only if their second result, the positions, is used.
+_SELECTIONS = _names("""
+    max min topk sort kthvalue median nanmedian mode cummax cummin
+    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
+""")
+# These decide by their second operand. The first is the gradient.
+_KINKS = _names("""
+    threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward hardswish_backward
+    hardshrink_backward softshrink_backward elu_backward _prelu_kernel_backward
+""")
+# Their operands come from memory, and within one pass each result is computed once.
+_PRODUCTS = _names("mm addmm bmm baddbmm convolution")
+
+
+class Exactness(enum.Enum):
+    ROUNDED = enum.auto()
+    REPEATED = enum.auto()  # and the forward and the backward both compute it
+
+
+def mark_decisive(graph: Graph, repeated: Collection[str] = ()) -> None:
+    """Extends the marks that are there. `repeated` names the nodes that the other pass computes too."""
+    for node in reversed(graph.nodes):
+        sources = _decided_by(node)
+        if "exact" in node.meta and node.name in repeated:
+            node.meta["exact"] = Exactness.REPEATED
+        if "exact" in node.meta and (node.name in repeated or _name(node) not in _PRODUCTS):
+            sources = node.all_input_nodes
+        for source in filter(_is_float, sources):
+            source.meta.setdefault("exact", Exactness.ROUNDED)
+
+
+def mark_across(forward: Graph, backward: Graph) -> None:
+    """The forward has to compute the very values that the backward decides by."""
+    twins = {node.name: node for node in forward.nodes}
+    calls = (node.name for node in backward.nodes if node.op == "call_function")
+    mark_decisive(backward, twins.keys() & calls)
+    for node in backward.nodes:
+        if "exact" in node.meta and node.name in twins:
+            twins[node.name].meta["exact"] = node.meta["exact"]
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "_opname", "")
+
+
+def _is_float(node: Node) -> bool:
+    fake = node.meta.get("val")
+    fakes = fake if isinstance(fake, (list, tuple)) else [fake]
+    return any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in fakes)
+
+
+def _decided_by(node: Node) -> list[Node]:
+    """The operands in which the node's result jumps."""
+    name = _name(node)
+    if name in _KINKS:
+        return [node.args[1]]
+    if name in _SELECTIONS:
+        decides = any(user.target is operator.getitem and user.args[1] == 1 for user in node.users)
+    elif name in ("_to_copy", "copy"):
+        decides = not _is_float(node)
+    else:
+        decides = name in _STEPS or (name == "div" and node.kwargs.get("rounding_mode") is not None)
+    return node.all_input_nodes if decides else []
