@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,9 +21,11 @@ from compilebackend.cache.graphs import GraphCache
 from compilebackend.cache.regions import guards, region_key
 from compilebackend.collector import full_collections_postponed
 from compilebackend.executable import Executable
-from compilebackend.overlap import guarding_overlaps
+from compilebackend.overlap import guarding_overlaps, written_inputs
 from compilebackend.passes import memo
-from compilebackend.passes.diagnostics import counters, log, logging_topics, timed
+from compilebackend.passes.diagnostics import counters, log, logging_topics, timed, warn_once
+from compilebackend.passes.lowering.graph import origin_of
+from compilebackend.passes.rewrites import data_attribute
 from compilebackend.passes.rewrites.associative_scan import spell_out_associative_scans
 from compilebackend.passes.rewrites.attention import recognise_attention
 from compilebackend.passes.rewrites.expanded_targets import INTO_COPIES
@@ -50,8 +53,23 @@ def backend(
         )
     hook.instrument_backend(settings)
     direct.omit_profiler_marks()
-    guarded = guarding_overlaps(graph, inputs)
-    return _with_zeros_filled(guarded(_Compilation(settings).run(graph, inputs)), inputs)
+    data_attribute.drop_self_assignments(graph)
+    original = copy.deepcopy(graph.graph)  # the rewrites change it
+    uncompiled = recovery.as_dynamo_traced(graph, original)
+    if assignment := data_attribute.untraceable_assignment(graph):
+        line = origin_of(assignment).line
+        warn_once(
+            line, f"a graph that replaces `.data` which it also writes or saves ({line}) runs uncompiled."
+        )
+        return uncompiled
+    compilation = _Compilation(settings)
+    try:
+        compiled = data_attribute.keeping_versions(compilation.run(graph, inputs), original)
+    except Exception as error:
+        recovery.report_tracing(settings.strict, graph, error)
+        return uncompiled
+    guarded = guarding_overlaps(compiled, uncompiled, original, inputs, compilation.written)
+    return _with_zeros_filled(guarded, inputs)
 
 
 class _Compilation:
@@ -64,9 +82,11 @@ class _Compilation:
         self.graph_cache: GraphCache | None = None
         self.find_chores: Callable[[], direct.Chores | None] = lambda: None
         self.shortcut: tuple[Boxed, direct.Chores] | None = None
+        self.facts: Any = None  # AOTAutograd's, on the inputs and results
+        self.written: Collection[int] = ()
 
     def run(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        with self._working(), timed("backend"):
+        with self._working(), timed("backend"), _backward_outside_autocast():
             return self._run(graph, inputs)
 
     def _run(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -79,11 +99,14 @@ class _Compilation:
         self.find_chores = functools.partial(direct.chores_for, graph, inputs, direct.modes_are_on())
         if disk := self._disk_for_programs():
             self.graph_cache = GraphCache.of(graph, inputs, disk, self.settings, self._load)
+        cache = self.graph_cache
         try:
-            with self.graph_cache.serving(graph) if self.graph_cache else contextlib.nullcontext():
+            with cache.serving(graph) if cache else contextlib.nullcontext():
                 wrapped = self._trace(graph, inputs)
         finally:
             self.find_chores = lambda: None  # it would keep the user's tensors alive
+        facts, self.facts = self.facts or (cache and cache.facts), None
+        self.written = written_inputs(facts, len(inputs))
         return direct.call_directly(*self.shortcut, wrapped) if self.shortcut else wrapped
 
     def _trace(self, graph: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -110,6 +133,8 @@ class _Compilation:
         return None if watched or settings.freeze else self.disk
 
     def _compile(self, role: Role, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
+        if role is not Role.BACKWARD:
+            self.facts = torch._guards.TracingContext.get().fw_metadata
         if streams.switches_streams(module):
             return self._uncompiled(role, streams.with_streams_applied(module))
         with self._working():
@@ -175,6 +200,12 @@ class _Compilation:
             full_collections_postponed(),
         ):
             yield
+
+
+def _backward_outside_autocast() -> Any:
+    """Where `backward()` belongs. Torch would take it to be under the autocast of the call."""
+    chosen = functorch_config.backward_pass_autocast
+    return functorch_config.patch(backward_pass_autocast="off" if chosen == "same_as_forward" else chosen)
 
 
 def _for_aot_autograd(role: Role, call: Boxed) -> Boxed:

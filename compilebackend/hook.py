@@ -1,6 +1,6 @@
-"""Puts cb's fake propagation into the compiles that use cb, and into no others.
+"""Puts cb's fake propagation, and its repairs of tracing, into the compiles that use cb and into no others.
 
-Dynamo propagates fake tensors before it calls a backend, and offers no public way in.
+Dynamo propagates fake tensors before it calls a backend, and torch offers no public way in to either.
 """
 
 from __future__ import annotations
@@ -17,6 +17,10 @@ import torch
 from compilebackend import progress
 from compilebackend.collector import full_collections_postponed
 from compilebackend.passes import diagnostics
+from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
+from compilebackend.passes.propagation.propagator import is_instrumented
+from compilebackend.passes.rewrites.effects import forget_checkpoints, keep_effects
+from compilebackend.passes.rewrites.updates import respelling
 from compilebackend.settings import Settings, read_settings
 
 _MAX_WRAPPERS = 8  # Dynamo puts up to five around a backend, with DDP; the limit only ends a cycle
@@ -26,10 +30,12 @@ _MOVED = (ImportError, AttributeError, KeyError, TypeError)
 def install() -> None:
     try:
         from torch._dynamo.output_graph import OutputGraph
+        from torch._functorch._aot_autograd import graph_capture
         from torch._subclasses.functional_tensor import FunctionalTensorMode
 
         _wrap_once(OutputGraph, "__init__", _instrumenting_init)
-        _wrap_once(FunctionalTensorMode, "__torch_dispatch__", _dispatch_through_twins)
+        _wrap_once(FunctionalTensorMode, "__torch_dispatch__", _respelling_dispatch)
+        _wrap_once(graph_capture, "_create_graph", _keeping_effects)
     except _MOVED as problem:
         _give_up(problem)
 
@@ -54,7 +60,7 @@ def _give_up(problem: Exception) -> None:
     )
 
 
-def _wrap_once(owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
+def _wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
     original = vars(owner)[name]
     if not getattr(original, "_wrapped_by_cb", False):
         wrapper = functools.wraps(original)(wrap(original))
@@ -114,15 +120,31 @@ def _keywords_for_cb(compiler: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def _dispatch_through_twins(original: Callable[..., Any]) -> Callable[..., Any]:
-    from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
-    from compilebackend.passes.propagation.propagator import is_instrumented
+def _traces_for_cb() -> bool:
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and is_instrumented(context.fake_mode)
 
+
+def _respelling_dispatch(original: Callable[..., Any]) -> Callable[..., Any]:
     def dispatch(mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        context = torch._guards.TracingContext.try_get()
-        if context is not None and is_instrumented(context.fake_mode) and needs_twin(op):
-            with mode:
-                return call_twin(op, args, kwargs or {})
+        if _traces_for_cb():
+            if needs_twin(op):
+                with mode:
+                    return call_twin(op, args, kwargs or {})
+            if respelled := respelling(op, args, kwargs or {}):
+                with mode:
+                    return respelled()
         return original(mode, op, types, args, kwargs)
 
     return dispatch
+
+
+def _keeping_effects(original: Callable[..., Any]) -> Callable[..., Any]:
+    def create_graph(*args: Any, **kwargs: Any) -> Any:
+        module = original(*args, **kwargs)
+        if _traces_for_cb():
+            forget_checkpoints(module)
+            keep_effects(module)
+        return module
+
+    return create_graph

@@ -1,6 +1,7 @@
 """Guards what Dynamo does not: whether an input that a graph writes overlaps another of its inputs.
 
 AOTAutograd compiles for the overlaps of the first call, offsets included, and takes them for granted after.
+It sees only those within a storage, and two storages may lie on the same memory.
 """
 
 from __future__ import annotations
@@ -11,73 +12,106 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
+from torch.fx import Graph
 
 from compilebackend.passes.diagnostics import warn_once
 
-_KINDS = (torch.Tensor, torch.nn.Parameter)
+_KINDS = (Tensor, torch.nn.Parameter)
 _storage = torch._C._storage_address
+_address = Tensor.data_ptr
 
 
-def _fake(node: Any) -> FakeTensor | None:
-    fake = node.meta.get("example_value") if isinstance(node, Node) else None
-    return fake if isinstance(fake, FakeTensor) and fake.layout == torch.strided else None
+def written_inputs(facts: Any, count: int) -> Collection[int]:
+    """By AOTAutograd's metadata. Where it has regrouped the `count` inputs, any of them may be written."""
+    written = {at for at, each in enumerate(facts.input_info) if each.mutates_data}
+    return range(count) if written and len(facts.input_info) != count else written
 
 
-def _written_storages(graph: GraphModule) -> set[int]:
-    """Tracing has advanced their version counters, except in the operators that update lists."""
-    inputs = [fake for node in graph.graph.find_nodes(op="placeholder") if (fake := _fake(node)) is not None]
-    written = [fake for fake in inputs if not fake.is_inference() and fake._version]
-    for node in graph.graph.nodes:
-        name = getattr(node.target, "__name__", "").partition(".")[0]
-        if name.startswith(("_foreach_", "_fused_")) and name.endswith("_"):
-            written += [fake for each in tree_leaves(node.args[:1]) if (fake := _fake(each)) is not None]
-    return set(map(_storage, written))
+def guarding_overlaps(
+    compiled: Callable[..., Any],
+    uncompiled: Callable[..., Any],
+    graph: Graph,
+    inputs: Sequence[Any],
+    written: Collection[int],
+) -> Callable[..., Any]:
+    """Calls whose inputs overlap otherwise than was compiled for go to `uncompiled`."""
+    watched = [at for at, each in enumerate(inputs) if _has_memory(each)]
+    writes = [at in written for at in watched]
+    if not any(writes) or len(watched) < 2:
+        return compiled
+    pick = operator.itemgetter(*watched)
+    merged = _merged(pick(inputs), writes)
+    fakes = pick([node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")])
+    varying = [at for at, fake in enumerate(fakes) if not _is_static(fake)]
+    first_extents = list(map(_extent, pick(inputs)))
+    harmless: list[int] | None = None  # the addresses of the last call, if they alone settle the matter
+
+    def call(*args: Any) -> Any:
+        nonlocal harmless
+        tensors = pick(args)
+        starts = list(map(_address, tensors))
+        if starts == harmless:
+            return compiled(*args)
+        extents = first_extents.copy()
+        for at in varying:
+            extents[at] = _extent(tensors[at])
+        ends = list(map(operator.add, starts, extents))
+        apart = all(map(operator.le, sorted(ends), sorted(starts)[1:]))
+        if (apart and not merged) or _is_as_compiled(tensors, starts, ends, writes, merged):
+            harmless = None if merged or varying else starts
+            return compiled(*args)
+        warn_once(
+            __name__,
+            "a compiled function writes to an input whose overlap with the others is not what it was compiled"
+            " for. Such calls run uncompiled; pass tensors that do not overlap to avoid that.",
+        )
+        return uncompiled(*args)
+
+    return call
 
 
-def _overlaps(tensors: Sequence[torch.Tensor], written: Collection[int]) -> list[list[tuple[int, int]]]:
+def _has_memory(x: Any) -> bool:
+    plain = type(x) in _KINDS and x.layout == torch.strided and not x.is_nested
+    return plain and torch._C._has_storage(x) and not x.is_meta
+
+
+def _is_static(fake: Any) -> bool:
+    return isinstance(fake, Tensor) and all(type(each) is int for each in (*fake.shape, *fake.stride()))
+
+
+def _extent(x: Tensor) -> int:
+    """In bytes, from its first element to the end of its last."""
+    if x.is_contiguous():
+        return x.nbytes
+    return (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride()))) * x.itemsize
+
+
+def _is_as_compiled(
+    tensors: Sequence[Tensor], starts: list[int], ends: list[int], writes: list[bool], merged: list[Any]
+) -> bool:
+    touched = False
+    reaching: list[int] = []
+    for at in sorted(range(len(starts)), key=starts.__getitem__):
+        reaching = [other for other in reaching if ends[other] > starts[at]]
+        for other in reaching:
+            if writes[at] or writes[other]:
+                a, b, touched = tensors[at], tensors[other], True
+                if _storage(a) != _storage(b) or a.itemsize != b.itemsize:  # torch compares element offsets
+                    return False
+        reaching.append(at)
+    return not (touched or merged) or _merged(tensors, writes) == merged
+
+
+def _merged(tensors: Sequence[Tensor], writes: list[bool]) -> list[list[tuple[int, int]]]:
     """The positions and offsets in each group of tensors that AOTAutograd would merge."""
     groups: dict[int, list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
         groups[_storage(tensor)].append(position)
     found = []
     for group in groups.values():
-        if len(group) > 1 and any(position in written for position in group):
+        if len(group) > 1 and any(writes[position] for position in group):
             members = [tensors[position] for position in group]
             chosen = sorted(torch._C._dynamo.guards.compute_overlapping_tensors(members, symbolic=False))
             found += [[(group[at], members[at].storage_offset()) for at in chosen]] * bool(chosen)
     return found
-
-
-def guarding_overlaps(graph: GraphModule, inputs: Sequence[Any]) -> Callable[[Callable], Callable]:
-    """Call it before compiling, and its result on what was compiled. Other overlaps get eager's operators."""
-    storages = _written_storages(graph)
-    fakes = [_fake(node) for node in graph.graph.find_nodes(op="placeholder")]
-    writes = [fake is not None and _storage(fake) in storages for fake in fakes]
-    watched = [at for at, each in enumerate(inputs) if type(each) in _KINDS and fakes[at] is not None]
-    watched.sort(key=lambda at: not writes[at])
-    written = range(count := sum(writes[at] for at in watched))
-    if not written or len(watched) < 2:
-        return lambda compiled: compiled
-    pick = operator.itemgetter(*watched)
-    expected = _overlaps(pick(inputs), written)
-
-    def guard(compiled: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            tensors = pick(args)
-            targets = set(map(_storage, tensors[:count]))
-            apart = len(targets) == count and targets.isdisjoint(map(_storage, tensors[count:]))
-            if (apart and not expected) or _overlaps(tensors, written) == expected:
-                return compiled(*args)
-            warn_once(
-                __name__,
-                "a compiled function writes to an input whose overlap with the others is not what it was in"
-                " the first call. Such calls run uncompiled; pass tensors that do not overlap to avoid that.",
-            )
-            return graph.forward(*args)
-
-        return call
-
-    return guard

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch._dynamo import exc, symbolic_convert
+from torch.fx import Graph, GraphModule
+from torch.utils.checkpoint import checkpoint
 
 from compilebackend.passes import diagnostics
 from compilebackend.passes.ir.kernels import Kernel
@@ -28,6 +32,44 @@ def report(strict: bool, origin: Origin, error: Exception) -> None:
         raise diagnostics.CompilerError(f"cb: {message}") from error
     advice = "That region runs as ATen calls, which is right but slower. CB_STRICT=1 raises instead."
     diagnostics.warn_once((origin.operator, type(error)), f"{message}\n{advice}")
+
+
+def report_tracing(strict: bool, module: GraphModule, error: Exception) -> None:
+    """For a failure between Dynamo's graph and its regions. If it returns, that graph runs as it is."""
+    if strict or _steers_dynamo(error):
+        raise error
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    line = next(filter(None, (origin_of(node).line for node in module.graph.nodes)), "")
+    message = f"the graph that begins at ({line}) could not be traced: {cause}"
+    advice = "It runs uncompiled, which is right but slower. CB_STRICT=1 raises instead."
+    diagnostics.warn_once((line, type(error)), f"{message}\n{advice}")
+
+
+def _steers_dynamo(error: Exception) -> bool:
+    """Whether Dynamo answers it by tracing again, or by running the frame itself."""
+    if isinstance(error, (exc.RestartAnalysis, exc.SkipFrame)):
+        return True
+    translator = getattr(symbolic_convert.tls, "current_tx", None)
+    breaks_graph = translator is not None and not translator.output.has_user_defined_allowed_in_graph
+    return breaks_graph and isinstance(error, exc.exceptions_allowed_to_be_fallback)
+
+
+def as_dynamo_traced(owner: GraphModule, graph: Graph) -> Callable[..., Any]:
+    """Runs a graph from Dynamo with eager's operators. Its code is written when it first runs."""
+    module = functools.cache(lambda: _with_eager_checkpoints(owner, graph))
+    return lambda *args: module().forward(*args)
+
+
+def _with_eager_checkpoints(owner: GraphModule, graph: Graph) -> GraphModule:
+    """Dynamo's operator leaves it to AOTAutograd to draw the same random numbers again."""
+    graph = copy.deepcopy(graph)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.higher_order.tag_activation_checkpoint):
+        node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+    module = GraphModule(owner, graph)
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(module, name, _with_eager_checkpoints(child, child.graph))
+    return module
 
 
 def blame(error: Exception, module: GraphModule) -> Origin:

@@ -83,6 +83,7 @@ class GraphCache:
         self._symbols: list[torch.SymInt] = []
         self._known_guards = self._input_count = 0
         self._executables: list[Executable] = []
+        self.facts: Any = None  # after a hit, AOTAutograd's metadata on the inputs and results
 
     @staticmethod
     def of(
@@ -142,6 +143,7 @@ class GraphCache:
     def _loaded(self, entry: Any) -> Any:
         for part in filter(None, (entry.compiled_fw, entry.compiled_bw)):
             part.call = self._load(part.executable)
+        self.facts = entry.runtime_metadata
         counters["cache_hits"] += 1
         log("cache", "graph hit")
         return entry

@@ -45,6 +45,7 @@ from compilebackend.passes.lowering.operators import constant, lower_operator
 from compilebackend.passes.lowering.registry import Unsupported, overloads, require
 from compilebackend.passes.rewrites.decisions import Exactness
 from compilebackend.passes.rewrites.editing import is_view
+from compilebackend.passes.rewrites.effects import KEEP
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
 _TORCH_FOLDER = torch.__path__[0]
@@ -81,7 +82,7 @@ def lower_graph(
                     cx.graph.outputs.append(layouts.as_in_eager(cx, value, cx.meta(fake).strides, start))
                 else:
                     cx.graph.outputs.append(exposed(cx, value, fake, shared=True))
-        elif node.target not in _NO_OPS:
+        elif node.target not in _NO_OPS and node.target is not KEEP:
             lowered[node] = _operator(cx, node, _mapped((node.args, node.kwargs), fetch))
     return cx.graph
 

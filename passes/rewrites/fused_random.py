@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.editing import insert
+from compilebackend.passes.rewrites.effects import KEEP
 
 aten = torch.ops.aten
 
@@ -266,6 +267,8 @@ def fuse_random(graph: Graph) -> None:
 
 
 def _replace(node: Node, new: Node | list[Node]) -> None:
+    for reader in [user for user in node.users if user.target is KEEP]:  # its seed is drawn in any case
+        node.graph.erase_node(reader)
     if isinstance(new, list):
         for user in list(node.users):
             assert user.target is operator.getitem

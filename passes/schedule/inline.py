@@ -14,6 +14,7 @@ from compilebackend.passes.ir.ops import OPS
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.ir.values import Expr, postorder
+from compilebackend.passes.schedule.prune import reads_every_element
 from compilebackend.passes.schedule.simplify import without_one_hot_sum
 from compilebackend.passes.schedule.target import Target, Targets
 from compilebackend.passes.schedule.traffic import points, touched
@@ -137,8 +138,8 @@ def _pays(expanded: _Expanded, uses: list[_Use], stored: bool, target: Target) -
     count = points(stage.outer)
     if not uses or uses[-1].position > expanded.deadline:
         return False
-    if expanded.checks and all(use.reach < count for use in uses):  # eager checks the elements no one reads
-        return False
+    if expanded.checks and not any(reads_every_element(use.read) for use in uses):
+        return False  # eager also checks the elements that no one reads
     if expanded.size > target.max_values // INLINED_SHARE:
         expanded.size = len(postorder([stage.value]))
         if expanded.size > target.max_values // INLINED_SHARE:

@@ -1,0 +1,87 @@
+"""What `tensor.data` does in Dynamo's graph that AOTAutograd would get wrong."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+_DATA = torch._C._autograd._get_data_attr
+_ASSIGNMENTS = (torch.Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", None))  # by torch's version
+_AUGMENTED = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
+_OPERATORS = [getattr(operator, name) for name in _AUGMENTED.split()]
+
+
+def drop_self_assignments(module: GraphModule) -> None:
+    """`weight.data *= mask` ends in one, which would pass for a swap of storages and lose the write."""
+    for node in filter(_is_own_data, _assignments(module)):
+        # Older versions of torch follow it with a node that undoes its step of the version counter.
+        undoing = [user for user in node.users if user.name.startswith("_lower_version_count")]
+        for each in (*undoing, node):
+            each.replace_all_uses_with(node.args[0])
+            module.graph.erase_node(each)
+        module.recompile()
+
+
+def untraceable_assignment(module: GraphModule) -> Node | None:
+    """One that replaces memory which the graph also writes, or has saved for the backward."""
+    for node in _assignments(module):
+        for user in node.args[0].users:
+            saves = user < node and getattr(user.meta.get("example_value"), "requires_grad", False)
+            if (saves and user.target not in _ASSIGNMENTS) or _is_written_data(user):
+                return node
+    return None
+
+
+def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
+    """A write through `.data` advances no version counter, so an earlier backward does not object to it."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    hidden = [at for at, node in inputs if any(map(_is_written_data, node.users)) and not _version(node)]
+    if not hidden:
+        return compiled
+
+    def call(*args: Any) -> Any:
+        tensors = tuple(args[at] for at in hidden if not args[at].is_inference())
+        with torch.autograd._unsafe_preserve_version_counter(tensors):
+            return compiled(*args)
+
+    return call
+
+
+def _assignments(module: GraphModule) -> list[Node]:
+    targets = filter(None, _ASSIGNMENTS)
+    return [node for target in targets for node in module.graph.find_nodes(op="call_function", target=target)]
+
+
+def _version(node: Node) -> int:
+    fake = node.meta["example_value"]
+    return 0 if fake.is_inference() else fake._version
+
+
+def _is_written_data(node: Node) -> bool:
+    return node.target is _DATA and _version(node) > 0
+
+
+def _is_own_data(assignment: Node) -> bool:
+    if len(assignment.args) != 2:
+        return False
+    owner, value = assignment.args
+    while isinstance(value, Node) and _updates_values(value):
+        value = value.args[0]
+    if not isinstance(value, Node) or value.target is not _DATA or value.args[0] is not owner:
+        return False
+    others = (user for user in owner.users if user.target in _ASSIGNMENTS and user is not assignment)
+    return not any(value < other < assignment for other in others)
+
+
+def _updates_values(node: Node) -> bool:
+    """And returns its first operand, with the sizes and strides that it had."""
+    name: Any = node.target
+    if node.op != "call_method":
+        return name in _OPERATORS
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return bool(overloads) and not any(torch.Tag.inplace_view in op.tags for op in overloads)

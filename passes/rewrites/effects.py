@@ -1,0 +1,94 @@
+"""Keeps the operators that draw random numbers or may raise, where nothing uses their results.
+
+Torch would drop them, or move them to the backward. Each gets a reader that has to stay in the forward, and
+that is lowered to nothing.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+aten = torch.ops.aten
+
+# These raise for some values of their operands. Tracing has seen any error that sizes and dtypes cause.
+_CHECKING = frozenset(
+    """
+    index index_select gather take embedding _embedding_bag _embedding_bag_forward_only
+    index_put index_add index_copy index_fill index_reduce put scatter scatter_add scatter_reduce
+    masked_scatter repeat_interleave bincount max_unpool2d max_unpool3d histc histogram segment_reduce
+    nll_loss_forward nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward _ctc_loss
+    binary_cross_entropy cholesky linalg_eig _linalg_eigvals _linalg_eigh _linalg_svd linalg_pinv linalg_lstsq
+    """.split()  # noqa: SIM905
+)
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+
+_library = torch.library.Library("cb", "FRAGMENT")
+_library.define("keep(Tensor x) -> Tensor")
+_library.impl("keep", lambda x: torch.empty(0, device="cpu"), "CompositeExplicitAutograd")
+KEEP = torch.fx.node.has_side_effect(torch.ops.cb.keep.default)
+
+
+def may_raise(op: Any, dtype: torch.dtype) -> bool:
+    """For an operator of ATen's whose first result has this dtype."""
+    if not isinstance(op, OpOverload):
+        return False
+    divides_integers = op._opname in _DIVISIONS and not (dtype.is_floating_point or dtype.is_complex)
+    return divides_integers or op._opname in _CHECKING
+
+
+def keep_effects(module: GraphModule) -> None:
+    """Runs on a graph as it was traced, before any of it is removed."""
+    graph = module.graph
+    for child in module.children():
+        if isinstance(child, GraphModule):
+            keep_effects(child)
+    for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
+        node.target, node.args = aten._assert_async.msg, (*node.args, "Assertion failed")  # which torch keeps
+    # Only a joint graph has these tags, and the backward of an `autograd.Function` has none.
+    forward = [node for node in graph.nodes if "forward" in node.meta.get("partitioner_tag", "")]
+    used = set(graph.output_node().all_input_nodes)
+    for node in reversed(forward or list(graph.nodes)):
+        if node.op != "call_function":
+            continue
+        if node not in used and not node.is_impure(False):
+            if not (_has_effect(module, node) and (result := _tensor_result(node))):
+                continue
+            with graph.inserting_after(result):
+                reader = graph.call_function(KEEP, (result,))
+            with (fake := result.meta["val"]).fake_mode:
+                reader.meta.update(val=KEEP(fake), partitioner_tag="must_be_in_forward")
+        used.update(node.all_input_nodes)
+
+
+def forget_checkpoints(module: GraphModule) -> None:
+    """With no backward nothing is computed again, yet torch would refuse their random operators."""
+    notes = [node.meta for node in module.graph.nodes]
+    has_backward = lambda note: note.get("autograd_backward") or "phase" in note.get("custom", ())
+    if not any("partitioner_tag" in note or has_backward(note) for note in notes):
+        for note in notes:
+            note.pop("recompute", None)
+
+
+def _tensor_result(node: Node) -> Node | None:
+    parts = (node, *(user for user in node.users if user.target is operator.getitem))
+    return next((each for each in parts if hasattr(each.meta.get("val"), "fake_mode")), None)
+
+
+def _has_effect(module: GraphModule, node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload):
+        names = (each.target for each in node.all_input_nodes if each.op == "get_attr")
+        bodies = (body for name in names if isinstance(body := getattr(module, name, None), GraphModule))
+        return any(_has_effect(body, each) for body in bodies for each in body.graph.nodes)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        given = dict(zip((each.name for each in op._schema.arguments), node.args)) | node.kwargs
+        return "scaled_dot_product" not in op._opname or given.get("dropout_p", 0) != 0
+    if op.namespace not in ("aten", "prims", "cb"):  # nothing is known of it
+        return True
+    result = _tensor_result(node)
+    return result is not None and may_raise(op, result.meta["val"].dtype)

@@ -1,0 +1,104 @@
+"""Respells, as they are traced, the in-place operators whose functional forms compute something else."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+_FILLS = (
+    "bernoulli_",
+    "cauchy_",
+    "exponential_",
+    "geometric_",
+    "log_normal_",
+    "normal_",
+    "random_",
+    "uniform_",
+)
+
+_library = torch.library.Library("cb", "FRAGMENT")
+_library.define(
+    "random_fill(Tensor like, SymInt[] strides, str name, Scalar[] numbers, Tensor? p, Generator? generator)"
+    " -> Tensor",
+    tags=[torch.Tag.nondeterministic_seeded],
+)
+
+
+def _empty(like: Tensor, strides: Sequence[int], *_: Any) -> Tensor:
+    return like.new_empty_strided(like.shape, strides)
+
+
+def _random_fill(
+    like: Tensor, strides: Sequence[int], name: str, numbers: Sequence[Any], p: Any, generator: Any
+) -> Tensor:
+    packet, overload = name.split(".")
+    unbounded = [None] * (name == "random_.from" and len(numbers) == 1)
+    operands = [*numbers, *unbounded] if p is None else [p]
+    return getattr(getattr(aten, packet), overload)(_empty(like, strides), *operands, generator=generator)
+
+
+_library.impl("random_fill", _random_fill, "CompositeExplicitAutograd")
+_library.impl("random_fill", _empty, "Meta")
+
+
+def respelling(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """What to trace in place of this call, if anything."""
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not op._opname.endswith("_"):
+        return None
+    if op._opname in _FILLS and not _fills_as_its_copy(op, args[0]):
+        return lambda: _fill(op, *args, **kwargs)
+    if op._opname.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and isinstance(
+        args[0], (list, tuple)
+    ):
+        runs = _independent_runs(op, args, kwargs)
+        return (lambda: _in_turn(op, runs, args, kwargs)) if len(runs) > 1 else None
+    return None
+
+
+def _fills_as_its_copy(op: OpOverload, x: Tensor) -> bool:
+    """Which element gets which number depends on the strides. Torch would fill a dense copy."""
+    layout = torch.contiguous_format if op is aten.bernoulli_.float else torch.preserve_format
+    with torch.utils._python_dispatch._disable_current_modes():
+        fake = torch._from_functional_tensor(x.elem) if isinstance(x, FunctionalTensor) else x
+        dense = torch.empty_like(fake, memory_format=layout)
+    steps = zip(x.shape, x.stride(), dense.stride())
+    return all(statically_known_true(n == 1) or statically_known_true(sym_eq(a, b)) for n, a, b in steps)
+
+
+def _fill(op: OpOverload, x: Tensor, *operands: Any, generator: Any = None) -> Tensor:
+    p = operands[0] if op is aten.bernoulli_.Tensor else None
+    numbers = [each for each in operands if each is not None and each is not p]
+    like = x.new_empty(x.shape)
+    return x.copy_(torch.ops.cb.random_fill(like, x.stride(), op.__name__, numbers, p, generator))
+
+
+def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
+    """Eager goes through the lists in order. In a run, no position touches what an earlier one writes."""
+    given = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
+    written = [given[each.name] for each in op._schema.arguments if each.is_write and each.name in given]
+
+    def memories(operands: Any, at: int) -> set[int]:
+        here = (each[at] if isinstance(each, (list, tuple)) and at < len(each) else each for each in operands)
+        return {torch._C._storage_address(x.elem) for x in here if isinstance(x, FunctionalTensor)}
+
+    lists = [each for each in written if isinstance(each, (list, tuple))]
+    starts, changed = [0], set()
+    for at in range(len(args[0])):
+        if changed & memories(given.values(), at):
+            starts.append(at)
+            changed.clear()
+        changed |= memories(lists, at)
+    return [slice(*ends) for ends in zip(starts, [*starts[1:], None])]
+
+
+def _in_turn(op: OpOverload, runs: list[slice], args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    for run in runs:
+        op(*(each[run] if isinstance(each, (list, tuple)) else each for each in args), **kwargs)
