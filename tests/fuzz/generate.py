@@ -19,7 +19,8 @@ MAX_TRIED = 10 * LARGE  # elements
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 # Shares of all programs. Symbolic sizes need Dynamo, and cost twenty times as much as a direct compile.
-DYNAMIC, THROUGH_DYNAMO, CHUNKED = 0.015, 0.02, 0.2
+DYNAMIC, THROUGH_DYNAMO, CHUNKED = 0.015, 0.01, 0.2
+PARTITIONED = 0.15  # of those with gradients: only through Dynamo are there two passes
 OVERLAPPING_VIEWS = (".expand", ".unfold")  # eager does not define a write through these
 
 
@@ -38,7 +39,8 @@ class Draft:
         self.traces = [Trace() for _ in range(2 if rng.random() < dynamic else 1)]
         self.gradients = rng.random() < 0.2
         self.nan = not self.gradients and rng.random() < 0.1
-        self.dtype = rng.choices((*FLOATS, torch.int64, torch.int32), (20, 2, 3, 2, 1, 1))[0]
+        weights = (10, 2, 6, 4, 0, 0) if self.gradients else (20, 2, 3, 2, 1, 1)
+        self.dtype = rng.choices((*FLOATS, torch.int64, torch.int32), weights)[0]
         self.limit = LARGE if rng.random() < large else SMALL
         self.inputs, self.statements, self.names, self.read_only = [], [], [], set()
         self.add_input(self.first_shapes())
@@ -121,7 +123,9 @@ class Draft:
         used = {name for statement in self.statements if statement.name for name in statement.operands}
         results = [statement.name for statement in self.statements if statement.name]
         outputs = [name for name in results if name not in used or self.rng.random() < 0.12]
-        direct = len(self.traces) == 1 and self.rng.random() > THROUGH_DYNAMO
+        direct = len(self.traces) == 1 and self.rng.random() > (
+            PARTITIONED if self.gradients else THROUGH_DYNAMO
+        )
         chunk = self.rng.choice((3, 4, 7, 16, 50)) if self.rng.random() < CHUNKED else None
         return Program(tuple(self.inputs), tuple(self.statements), tuple(outputs), direct, chunk)
 
@@ -145,6 +149,9 @@ class Blanks:
         self.padding = tuple(self.rng.randint(-1, 3) for _ in range(self.rng.choice((2, 4))))
         self.slice = self.before + self.rng.choice(("1:", ":-1", "::2", "1::3", "1:-1", ":1", "2:7"))
         self.reversal = f"torch.arange({a}.shape[{self.d}] - 1, -1, -1, device={a}.device)"
+        half = f"{a}.shape[{self.d}] // 2"
+        self.signed = f"(torch.arange({a}.shape[{self.d}], device={a}.device) - {half})"
+        self.period = self.rng.choice((2, 3, 4, 8, 64))
 
     def __getitem__(self, blank):
         return getattr(self, blank)
@@ -181,6 +188,11 @@ class Blanks:
     mask = functools.cached_property(lambda self: self._broadcasting(torch.bool))
     twin = functools.cached_property(lambda self: self._exactly(self.shapes))
     row = property(lambda self: self._exactly([shape[-1:] for shape in self.shapes]))
+
+    @functools.cached_property
+    def level(self):
+        """The same all along d."""
+        return self._exactly([(*shape[: self.d], 1, *shape[self.d + 1 :]) for shape in self.shapes])
 
     @functools.cached_property
     def matrix(self):

@@ -28,14 +28,14 @@ class Unfit(Exception):
 
 
 def _peak(x):
-    return x.detach().double().nan_to_num(0, math.inf, math.inf).abs().max().item() if x.numel() else 0
+    return x.detach().double().nan_to_num(0, 0, 0).abs().max().item() if x.numel() else 0
 
 
 def _grid(x):
     """The largest power of two, up to 1, of which every element is a multiple; 0 if that is very small."""
     if not x.is_floating_point():
         return 1
-    units = x.detach().double().nan_to_num(0) / FINEST_GRID
+    units = x.detach().double().nan_to_num(0, 0, 0) / FINEST_GRID
     if units.frac().any():
         return 0
     units = units.long() | int(1 / FINEST_GRID)
@@ -71,6 +71,10 @@ class Trace:
         jumps = kind is Kind.JUMP or (kind is Kind.KINK and any(x.requires_grad for x in operands))
         if jumps and not exact:
             raise Unfit("a jump in an inexact value")
+        if (infinite := any(x.isinf().any() for x in operands)) and not (
+            exact and kind in (Kind.MOVE, Kind.RING)
+        ):
+            raise Unfit("an infinity whose fate depends on the formula")
         if statement.name is None:
             self._check_update(statement, operands)
             operands = [x.detach().clone() for x in operands]
@@ -80,7 +84,7 @@ class Trace:
             raise Unfit(str(error)) from None
         result = self.values[statement.name or statement.operands[0]]
         if result.is_floating_point():
-            if _peak(result) > LARGEST_VALUE:
+            if _peak(result) > LARGEST_VALUE or (result.isinf().any() and not infinite):
                 raise Unfit("a large value")
             exact &= kind is not Kind.SMOOTH and (kind is not Kind.RING or _is_short(operands, result))
         elif not exact:
@@ -145,6 +149,14 @@ class Oracle:
         self.exact = {
             label for label, x in self.expected.items() if label not in gradients and trace.is_exact(x)
         }
+
+    @functools.cached_property
+    def unread(self):
+        """The positions, among the arguments and then the results, of those that the backward never reads."""
+        args, saved = self.program.arguments(self.call, "cpu"), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.detach()), lambda x: x):
+            results = self.program.function()(*args)
+        return [at for at, x in enumerate((*args, *results)) if memory(x) not in set(map(memory, saved))]
 
     def _noisy_outcome(self, seed):
         args, noise = self.program.arguments(self.call, "cpu"), _Noise(seed)

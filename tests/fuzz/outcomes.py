@@ -22,14 +22,22 @@ class Difference(NamedTuple):
     detail: str
 
 
-def observe(function, args):
+def observe(function, args, spoiled=()):
     """The results, the arguments afterwards and their gradients, by label."""
-    return outcome(args, tree_leaves(function(*args)))
+    return outcome(args, tree_leaves(function(*args)), spoiled)
 
 
-def outcome(args, results):
+def outcome(args, results, spoiled=()):
+    """During the backward, the arguments and then results at the `spoiled` positions hold rubbish."""
     args = tree_leaves(args)
-    return labelled(args, results, gradients(args, results))
+    storages = [(*args, *results)[at].untyped_storage() for at in spoiled]
+    kept = [storage.clone() for storage in storages]
+    for storage in storages:
+        storage.fill_(1)
+    found = gradients(args, results)
+    for storage, before in zip(storages, kept):
+        storage.copy_(before)
+    return labelled(args, results, found)
 
 
 def labelled(args, results, gradients):

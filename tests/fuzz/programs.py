@@ -32,7 +32,8 @@ def tensor(shape, dtype, seed, order=None, step=1, margin=0, nan=False, requires
     data = torch.randint(-7, 8, padded, generator=generator)
     data = data / 2 if dtype.is_floating_point else data > 0 if dtype == torch.bool else data
     if nan:
-        data[torch.rand(padded, generator=generator) < 2 / (data.numel() + 4)] = torch.nan
+        for odd in (torch.nan,) if seed % 2 else (torch.inf, -torch.inf):
+            data[torch.rand(padded, generator=generator) < 2 / (data.numel() + 4)] = odd
     data = data.to(dtype).to(device)
     data = fenced(data, at_the_end=seed % 4 > 0) if os.environ.get(FENCES) else data
     data = data[..., margin::step] if shape else data

@@ -53,9 +53,19 @@ REDUCTIONS = {
         {a}.softmax(-1).sum(0); ({a}.softmax({d}) * {b}).sum({e}); {a}.softmax(-1).reshape({factors})
         F.cross_entropy({a}.movedim({d}, 1), {places}.select({d}, 0)); F.normalize({a}, dim={d}, eps=0.51)""",
 }
+# Rounding may change which element is chosen, but not that one is, nor so these results and gradients.
+CHOICES = {
+    SMOOTH: """({a}.detach() + {level}).amax({d})
+        ({a}.detach().sigmoid() * {twin}.detach() + {level}).amin({d})
+        (F.layer_norm({a}.detach(), {a}.shape[-1:], eps=0.5) * {twin}.detach() + {level}).amax({d})
+        (F.silu({a}.detach()) * 0.3 + {level}).amax({d})
+        ({a} == {a}.amax({d}, keepdim=True)).any({d}).to({a}.dtype); ({a} <= {a}.min()).any().to({a}.dtype)"""
+}
 INDEXING = {
     MOVE: """{a}.index_select({d}, {picks}); {a}[{before}{picks} - 1]; {a}.gather({d}, {places})
         {a}.index_fill({d}, {picks}, 2); {a}.index_copy({d}, {reversal}, {twin})
+        {a}.index_select({d}, {signed} % {a}.shape[{d}]); {a}[{before}{signed}.fmod({period})]
+        {a}[{before}{signed}.div({period}, rounding_mode='trunc')]; {a}[{before}{signed} // {period}]
         {a}.scatter({d}, {places}, 3); {a}.slice_scatter({twin}[{before}1::2], {d}, 1, None, 2)""",
     RING: """{a}.float().scatter_add({d}, {places}, {twin}.float())
         {a}.float().index_add({d}, {reversal} // 2, {twin}.float())""",
@@ -69,7 +79,9 @@ ASSEMBLY = {
 }
 MATMULS = {
     RING: """{a} @ {matrix}; {a} @ {a}.mT; {a}.mT @ {twin}; {a} @ {row}
-        F.linear({a}, {matrix}.t(), {a}.new_ones(1))"""
+        F.linear({a}, {matrix}.t(), {a}.new_ones(1)); torch.addmm({a} @ {a}.mT, {a}, {twin}.mT, alpha={k})
+        torch.baddbmm({a} @ {a}.mT, {a}, {twin}.mT, beta={k}); ({a} @ {a}.mT).tril() @ {twin}""",
+    SMOOTH: "({a} @ {twin}.mT * 0.125).softmax(-1) @ {a}",
 }
 UPDATES = {
     RING: """{a}.add_({b}); {a}.mul_({k}); {a}.sub_({b}.clone()); {a}[{slice}].add_(1)
@@ -91,5 +103,7 @@ def _rows(family):
 
 
 # Each family's (code, kind, whether it is an update), and how often it is drawn.
-FAMILIES = [_rows(each) for each in (ELEMENTWISE, VIEWS, REDUCTIONS, INDEXING, ASSEMBLY, MATMULS, UPDATES)]
-WEIGHTS = (30, 22, 22, 6, 6, 4, 10)
+FAMILIES = [
+    _rows(each) for each in (ELEMENTWISE, VIEWS, REDUCTIONS, CHOICES, INDEXING, ASSEMBLY, MATMULS, UPDATES)
+]
+WEIGHTS = (30, 22, 20, 4, 7, 6, 5, 10)

@@ -75,7 +75,7 @@ def _as_declared(module, inputs):
     return make_boxed_func(Declared(module).run)
 
 
-def _observers(program, device):
+def _observers(program, device, oracles):
     """From a call's number to what cb shows, and to what its graph shows when ATen runs it."""
     function, arguments = program.function(), functools.partial(program.arguments, device=device)
     if program.direct:
@@ -88,7 +88,10 @@ def _observers(program, device):
         program.function(),
         backend=aot_autograd(fw_compiler=_as_declared, keep_inference_input_mutations=True),
     )
-    return lambda call: observe(ours, arguments(call)), lambda call: observe(plain, arguments(call))
+    return (
+        lambda call: observe(ours, arguments(call), oracles[call].unread),
+        lambda call: observe(plain, arguments(call)),
+    )
 
 
 def _attempt(observer, call):
@@ -108,10 +111,10 @@ def first_difference(program, device, tally=None):
     tally = Counter() if tally is None else tally
     oracles = [Oracle(program, call) for call in range(program.calls)]
     try:
-        ours, plain = _observers(program, device)
+        ours, plain = _observers(program, device, oracles)
     except RuntimeError:  # the recording failed, before cb had any part; Dynamo traces it instead
         program = dataclasses.replace(program, direct=False)
-        ours, plain = _observers(program, device)
+        ours, plain = _observers(program, device, oracles)
     with conditions(program.chunk), pipeline.observing() as seen:
         outcomes = [_attempt(ours, call) for call in range(program.calls)]
     tally.update(features(seen) + ["torch.compile"] * (not program.direct))
