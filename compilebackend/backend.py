@@ -20,6 +20,7 @@ from compilebackend.cache.disk import open_disk
 from compilebackend.cache.graphs import GraphCache
 from compilebackend.cache.regions import guards, region_key
 from compilebackend.collector import full_collections_postponed
+from compilebackend.current_gpu import spell_out_current_gpu
 from compilebackend.executable import Executable
 from compilebackend.overlap import guarding_overlaps, written_inputs
 from compilebackend.passes import memo
@@ -32,7 +33,7 @@ from compilebackend.passes.rewrites.expanded_targets import INTO_COPIES
 from compilebackend.passes.rewrites.group_norm import keep_group_norm_layout
 from compilebackend.passes.rewrites.interpolation import keep_interpolation_whole
 from compilebackend.passes.rewrites.partition import partition
-from compilebackend.program.program import Boxed
+from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.regions import Region, Role
 from compilebackend.settings import Settings, read_settings
 
@@ -53,6 +54,7 @@ def backend(
         )
     hook.instrument_backend(settings)
     direct.omit_profiler_marks()
+    spell_out_current_gpu(graph)
     data_attribute.drop_self_assignments(graph)
     original = copy.deepcopy(graph.graph)  # the rewrites change it
     uncompiled = recovery.as_dynamo_traced(graph, original)
@@ -187,6 +189,8 @@ class _Compilation:
     def _load(self, executable: Executable) -> Boxed:
         with timed("load"):
             call = executable.program.load()
+        if executable.program.owns_gpu_memory:
+            call = kept_once_captured(call)
         if executable.chores:
             self.shortcut = call, executable.chores
         return _for_aot_autograd(executable.role, call)

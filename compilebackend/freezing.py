@@ -25,7 +25,7 @@ from compilebackend.passes.freezing.constants import constants, hoist, split, we
 from compilebackend.passes.freezing.fold import fold_affine
 from compilebackend.passes.freezing.layers import Layer, fake
 from compilebackend.passes.freezing.siblings import concatenate_siblings
-from compilebackend.program.program import Boxed
+from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.regions import Region
 from compilebackend.settings import Settings
 
@@ -59,7 +59,7 @@ def compile_frozen(region: Region, settings: Settings) -> Boxed | None:
         args += store.of([args[at] for at in sources])
         return program(args)
 
-    return call
+    return kept_once_captured(call) if any(each.is_cuda for each in derived) else call
 
 
 def _panels(layer: Layer) -> Panels | None:

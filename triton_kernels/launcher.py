@@ -27,6 +27,9 @@ _DIRECT_CALLS = {
     "3.8": "False, False, metadata, None, None, None, None, None, kinds, signature, ({})",
 }
 
+# Triton unloads code when its object dies, and nothing tells whether somebody's CUDA graph still launches it.
+_loaded: dict[tuple[str, int], Any] = {}
+
 
 @dataclasses.dataclass(frozen=True)
 class Artifact:
@@ -97,13 +100,21 @@ def _names(recipe: Recipe) -> str:
     return ", ".join(name for name, _ in recipe.parameters)
 
 
+def _resident(binary: Any, device: int) -> Any:
+    """The same kernel, loaded once for the life of the process."""
+    if (key := (binary.hash, device)) not in _loaded:
+        with torch.cuda.device(device):
+            binary.run  # noqa: B018  loads it
+    return _loaded.setdefault(key, binary)
+
+
 def _launch_function(artifact: Artifact, variant: Variant, prologue: str, scope: dict[str, Any]) -> Launch:
     recipe = artifact.recipe
     binary = (
         unpacked(recipe, artifact.binary) if variant == recipe.expected else compile_variant(recipe, variant)
     )
-    with torch.cuda.device(artifact.device):
-        run = binary.run
+    binary = _resident(binary, artifact.device)
+    run = binary.run
     call = _DIRECT_CALLS.get(".".join(triton.__version__.split(".")[:2]))
     scratch = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
     if call is None or recipe.gpu.is_amd or any(getattr(run, name, 0) for name in scratch):
@@ -114,8 +125,7 @@ def _launch_function(artifact: Artifact, variant: Variant, prologue: str, scope:
             "signature": getattr(run, "kernel_signature", ()),
         }
         run = run.launch
-    # Triton unloads the code when `binary` dies.
-    scope |= {"run": run, "binary": binary, "function": binary.function, "metadata": binary.packed_metadata}
+    scope |= {"run": run, "function": binary.function, "metadata": binary.packed_metadata}
     text = f"""def launch(stream, {_names(recipe)}):
     {prologue}
     programs = {recipe.codes[variant.code].programs}

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import torch
 
+from compilebackend.cudagraphs.capture_stream import CaptureStream
 from compilebackend.cudagraphs.pools import Pool
 
 # Pools for recordings that lease their results: one for a training step, one for a second set of live
@@ -34,7 +35,7 @@ class Device:
         self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
         self.doomed: list[object] = []  # graphs dropped during a capture, which destroying them would break
         self._pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-        self._side = torch.cuda.Stream(index)
+        self.side_stream = CaptureStream(index).entered
         self.stream = torch.cuda.current_stream(index)  # of the last replay
         self._handle = self.stream.cuda_stream
         self._broken: list[torch.cuda.CUDAGraph] = []
@@ -77,15 +78,16 @@ class Device:
         for tenant in list(self.tenants):
             tenant.evict(pool)
 
-    @contextlib.contextmanager
-    def side_stream(self) -> Iterator[None]:
-        caller = torch.cuda.current_stream(self.index)
-        self._side.wait_stream(caller)
-        try:
-            with torch.cuda.device(self.index), torch.cuda.stream(self._side):
-                yield
-        finally:
-            caller.wait_stream(self._side)
+    def has_pools(self) -> bool:
+        """Whether memory that a capture frees stays reserved for its graph, as recordings assume."""
+        if torch.cuda.get_allocator_backend() != "native":
+            return False
+        before = self._allocations()  # with caching off, by a call or by the environment, it counts nothing
+        torch.UntypedStorage(1, device=torch.device("cuda", self.index))
+        return self._allocations() > before
+
+    def _allocations(self) -> int:
+        return torch.cuda.memory_stats_as_nested_dict(self.index)["allocation"]["all"]["allocated"]
 
     @contextlib.contextmanager
     def capture(self, pool: Pool) -> Iterator[torch.cuda.CUDAGraph]:
@@ -96,9 +98,6 @@ class Device:
         collecting = gc.isenabled()
         gc.disable()  # collecting somebody's old graph would invalidate the capture
         self.capturing = True
-        # cuBLAS keeps a workspace per stream, which is freed behind a graph's back when another graph is
-        # destroyed. With none to start from, the capture takes one from the pool, like any temporary.
-        torch._C._cuda_clearCublasWorkspaces()
         try:
             with self.side_stream():
                 graph = _begin(pool)
@@ -111,7 +110,6 @@ class Device:
                 self._end(graph, pool)
             pool.size += torch.cuda.memory_reserved(self.index) - reserved
         finally:
-            torch._C._cuda_clearCublasWorkspaces()
             self.capturing = False
             if collecting:
                 gc.enable()

@@ -125,7 +125,7 @@ class _Runner:
                 self._losses += 1
                 self._remember(call.key, calls_to_wait(self._losses))
                 return Skip(Reason.NO_REPEAT, "a global or closure tensor was replaced")
-        function = functools.partial(stage, call, plan, self._recorder)
+        function = functools.partial(stage, call, plan, self._recorder, torch._C._cuda_getDevice())
         if plan.swap:  # a capture edits the modules, which no other call may see
             with self._gate:
                 if len(self._callers) > 1:

@@ -23,6 +23,10 @@ from compilebackend.cudagraphs.skips import Reason, Uncapturable, user_line
 _RESTRIDING = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"})
 
 
+def _index_of(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index
+
+
 class Outsider(NamedTuple):
     """A tensor that the function was not given and did not make, as it was first seen."""
 
@@ -109,6 +113,9 @@ class Observer(TorchDispatchMode):
             if self._capturing:
                 self._refuse(Reason.UNSAFE_OPERATOR, op)
             return op(*args, **kwargs)
+        if operators.is_composite(op):  # under inference mode, it arrives whole
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         arguments = operators.named_arguments(op, args, kwargs)
         tensors = operators.tensors_in(arguments)
         if self._capturing and (reason := self._obstacle(op, arguments, tensors)):
@@ -148,6 +155,8 @@ class Observer(TorchDispatchMode):
         if op._opname == "lift_fresh":
             return Reason.HOST_WORK if on_gpu and tensors[0].numel() else None
         if any(t.is_cuda and t.get_device() != self._device for t in tensors):
+            return Reason.DEVICES
+        if target is not None and target.type == "cuda" and _index_of(target) != self._device:
             return Reason.DEVICES
         # CPU values may be frozen as long as they follow from the outline alone.
         host = [tensor.untyped_storage() for tensor in tensors if not tensor.is_cuda]

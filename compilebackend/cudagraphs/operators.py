@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,21 +13,8 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 from compilebackend.cudagraphs.skips import Reason
+from compilebackend.cudagraphs.vetted import is_vetted
 
-# They read a value or an error code back from the GPU, and no tag says so.
-_WAITING = frozenset(
-    {
-        *("_ctc_loss", "_ctc_loss_backward", "_cudnn_ctc_loss", "histc", "_fused_moving_avg_obs_fq_helper"),
-        *(
-            "_fused_moving_avg_obs_fq_helper_functional",
-            "_linalg_check_errors",
-            "_linalg_eigh",
-            "_linalg_svd",
-        ),
-        *("linalg_eig", "_linalg_eigvals", "linalg_lstsq", "linalg_pinv", "linalg_matrix_exp"),
-        *("cholesky", "cholesky_inverse", "cholesky_solve", "is_nonzero", "segment_reduce"),
-    }
-)
 _PUTS = frozenset({"index_put", "index_put_", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put"})
 _GATHERS = frozenset({"index", "_unsafe_index"})
 _COLLECTIVES = frozenset({"c10d", "_c10d_functional", "_c10d_functional_autograd", "c10d_functional"})
@@ -77,6 +65,16 @@ def written_by(op: OpOverload, arguments: Mapping[str, Any]) -> list[Tensor]:
     return tensors_in([arguments.get(name) for name in names])
 
 
+@functools.cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether its only kernel calls other operators."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CUDA", "CPU")
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    implicit, *others = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    return implicit and not any(others)
+
+
 def obstacle(op: OpOverload, arguments: dict[str, Any]) -> Reason | None:
     """For a call that involves the GPU, with an Operand in place of each tensor.
 
@@ -91,8 +89,10 @@ def obstacle(op: OpOverload, arguments: dict[str, Any]) -> Reason | None:
         return _indexing_obstacle(arguments)
     if "unique" in name or (Tag.dynamic_output_shape in op.tags and arguments.get("output_size") is None):
         return Reason.DATA_DEPENDENT
-    if Tag.data_dependent_output in op.tags or name in _WAITING:
+    if Tag.data_dependent_output in op.tags:
         return Reason.SYNC
+    if op.namespace == "aten" and not is_vetted(name):
+        return Reason.SYNC if "linalg" in name else Reason.UNSAFE_OPERATOR
     copies = name in ("copy", "copy_", "_to_copy")
     devices = {each.device for each in _operands(arguments) if each.rank or not each.is_cpu or copies}
     target = arguments.get("device")

@@ -11,11 +11,13 @@ from __future__ import annotations
 import itertools
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from compilebackend.cudagraphs.layouts import Layout, borrow_storage
+from compilebackend.program import readers
 
 _serials = itertools.count()
 
@@ -28,6 +30,7 @@ class Lease:
     """The results that one recording leaves in its pool. Every replay hands out the same tensor objects."""
 
     def __init__(self, originals: Sequence[Tensor], pool: Pool) -> None:
+        readers.listen()
         self.serial = next(_serials)
         # While these are held, the allocator places later captures around them.
         self.blocks: set[UntypedStorage] | None = {tensor.untyped_storage() for tensor in originals}
@@ -46,6 +49,10 @@ class Lease:
 
     def is_live(self) -> bool:
         return self._references() != self._idle
+
+    def take_readers(self) -> list[torch.cuda.Stream]:
+        storages: Any = self._objects[len(self.tensors) :]
+        return [s for storage in filter(readers.has_readers, storages) for s in readers.take_readers(storage)]
 
 
 def _lend(originals: Sequence[Tensor], pool: Pool) -> tuple[Tensor, ...]:
@@ -72,8 +79,11 @@ class Pool:
         for lease in [lease for lease in self.lent if lease.serial not in spared]:
             if lease.is_live():
                 return False
-            self.readers.append(self.lent.pop(lease))
+            self._take_back(lease)
         return True
+
+    def _take_back(self, lease: Lease) -> None:
+        self.readers += [self.lent.pop(lease), *lease.take_readers()]
 
     def can_capture(self) -> bool:
         """A live lease that has given up its blocks cannot be spared."""
@@ -81,7 +91,8 @@ class Pool:
 
     def make_room(self) -> frozenset[int]:
         """Frees the blocks of dead leases for the next capture, and returns the leases that it will spare."""
-        self.readers += [self.lent.pop(lease) for lease in list(self.lent) if not lease.is_live()]
+        for lease in [lease for lease in self.lent if not lease.is_live()]:
+            self._take_back(lease)
         for lease in self._holding:
             if lease not in self.lent:
                 lease.blocks = None

@@ -183,6 +183,9 @@ class Recorder:
             if objection:
                 return history.postpone(objection, history.calls)
         history.waits = 0
+        if not device.has_pools():
+            history.refusal = Skip(Reason.ALLOCATOR)
+            return history.refusal
         if not device.take_turn(pool):
             return _NESTED
         try:

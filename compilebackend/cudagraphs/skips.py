@@ -29,6 +29,7 @@ class Reason(enum.Enum):
     SIDE_EFFECT = "Python side effect"
     AUTOGRAD = "unsupported use of autograd"
     ALIASED = "mutated input shares memory"
+    ALLOCATOR = "allocator without pools"
     FAILED = "capture failed"
     OUT_OF_MEMORY = "out of memory"
     FULL = "too many recordings"

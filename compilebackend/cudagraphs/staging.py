@@ -23,8 +23,11 @@ from compilebackend.cudagraphs.trees import Builder, outline_result
 _UNSTEADY = "the function does something else than on its last call"
 
 
-def stage(call: Call, plan: Plan, recorder: Recorder, args: list[Tensor]) -> list[Any]:
-    """Runs during the capture. Returns the result's tensors, its outline, the tape, and what that saved."""
+def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[Tensor]) -> list[Any]:
+    """Runs during the capture. Returns the result's tensors, its outline, the tape, and what that saved.
+
+    `current` is the caller's device, which is what "cuda" means to the function.
+    """
     arguments = len(call.parts.tensors)
     # The real leaves belong to the caller's stream, which the captured backward may not touch.
     fresh = {*plan.differentiable, *(i for i in range(arguments) if call.tensors[i].requires_grad)}
@@ -35,7 +38,8 @@ def stage(call: Call, plan: Plan, recorder: Recorder, args: list[Tensor]) -> lis
     shelf = Shelf(observer)
     first_node = torch._C._autograd._get_sequence_nr()
     stand_ins = {id(args[i]): inputs[i] for i in fresh if i >= arguments}
-    with observer.watching(), torch_state.saving_through(shelf), _substituted(call, plan, stand_ins):
+    substituted = _substituted(call, plan, stand_ins)
+    with torch.cuda.device(current), observer.watching(), torch_state.saving_through(shelf), substituted:
         result = call.function(*positional, **keywords)
     results, outline = outline_result(result, observer.made)
     leaves, _ = find_leaves(results.tensors, inputs, first_node)

@@ -8,6 +8,8 @@ import linecache
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+import torch
+
 Boxed = Callable[[list[Any]], Sequence[Any]]  # may empty the list that it is given
 
 
@@ -30,6 +32,12 @@ class Program:
         """The source, and then that of each part which runs as a CUDA graph."""
         return self.source
 
+    @property
+    def owns_gpu_memory(self) -> bool:
+        nested = (getattr(each, "program", each) for each in self.loadables.values())
+        own = any(isinstance(each, torch.Tensor) and each.is_cuda for each in self.constants.values())
+        return own or any(each.owns_gpu_memory for each in nested if isinstance(each, Program))
+
     def load(self) -> Boxed:
         distinct = {id(each): each for each in self.loadables.values()}
         loaded = {key: each.load() for key, each in distinct.items()}
@@ -38,3 +46,17 @@ class Program:
         linecache.cache[file] = len(self.source), None, self.source.splitlines(True), file  # for tracebacks
         exec(compile(self.source, file, "exec"), scope)
         return scope.pop("call")
+
+
+_captured: set[Boxed] = set()
+
+
+def kept_once_captured(program: Boxed) -> Boxed:
+    """For one that owns GPU memory: nothing tells when the user's CUDA graph stops pointing into that."""
+
+    def call(args: list[Any]) -> Sequence[Any]:
+        if torch._C._cuda_isCurrentStreamCapturing():
+            _captured.add(program)
+        return program(args)
+
+    return call

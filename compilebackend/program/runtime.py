@@ -14,6 +14,7 @@ from compilebackend.cpu_kernels.pages import on_huge_pages
 from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.propagation.checks import conform
 from compilebackend.program.program import Boxed
+from compilebackend.program.readers import has_readers, listen
 
 __all__ = [
     "cond",
@@ -48,6 +49,8 @@ Ints = Sequence[int]
 
 
 def on_device(index: int) -> Callable[[Boxed], Boxed]:
+    listen()  # for `inherit`
+
     def decorate(call: Boxed) -> Boxed:
         restore = torch._C._cuda_maybeExchangeDevice
 
@@ -82,7 +85,7 @@ def _holders(tensor: Tensor) -> tuple[int, ...]:
 
 def inherit(donor: Tensor, shape: Ints, strides: Ints) -> Tensor:
     """An empty tensor, in the donor's memory if only the caller's one variable can still reach that."""
-    if _holders(donor) == _ALONE:
+    if _holders(donor) == _ALONE and not has_readers(donor.untyped_storage()):
         return view(donor, shape, strides, 0)
     return torch.empty_strided(shape, strides, dtype=donor.dtype, device=donor.device)
 

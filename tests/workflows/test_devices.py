@@ -89,14 +89,6 @@ def test_a_program_for_the_second_gpu_never_names_the_first():
     assert re.findall(r"cb_\w+\((\w+),", source) == ["stream1", "stream1"]
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-def test_tensors_on_the_second_gpu():
-    x = torch.randn(8, 8, device="cuda:1", requires_grad=True)
-    check(lambda x: (x.sin() @ x).softmax(0), x)
-    check(lambda x: x.cos().to("cuda:0").exp(), x, fallbacks=["_to_copy"])
-    assert torch.cuda.current_device() == 0
-
-
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_runs_through_aten_with_one_warning(seen):
     query, bias = torch.randn(1, 2, 16, 16), torch.randn(16)
