@@ -31,6 +31,7 @@ from compilebackend.passes.rewrites.associative_scan import spell_out_associativ
 from compilebackend.passes.rewrites.attention import recognise_attention
 from compilebackend.passes.rewrites.expanded_targets import INTO_COPIES
 from compilebackend.passes.rewrites.group_norm import keep_group_norm_layout
+from compilebackend.passes.rewrites.inference_mode import hoist_inference_mode
 from compilebackend.passes.rewrites.interpolation import keep_interpolation_whole
 from compilebackend.passes.rewrites.partition import partition
 from compilebackend.program.program import Boxed, kept_once_captured
@@ -55,6 +56,13 @@ def backend(
     hook.instrument_backend(settings)
     direct.omit_profiler_marks()
     spell_out_current_gpu(graph)
+    if hoist_inference_mode(graph):
+        with torch.no_grad():
+            return torch.inference_mode()(_compiled_or_not(graph, inputs, settings))
+    return _compiled_or_not(graph, inputs, settings)
+
+
+def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) -> Callable[..., Any]:
     data_attribute.drop_self_assignments(graph)
     original = copy.deepcopy(graph.graph)  # the rewrites change it
     uncompiled = recovery.as_dynamo_traced(graph, original)

@@ -30,10 +30,16 @@ def untraceable_assignment(module: GraphModule) -> Node | None:
     """One that replaces memory which the graph also writes, or has saved for the backward."""
     for node in _assignments(module):
         for user in node.args[0].users:
-            saves = user < node and getattr(user.meta.get("example_value"), "requires_grad", False)
-            if (saves and user.target not in _ASSIGNMENTS) or _is_written_data(user):
+            if _is_written_data(user) or (user < node and _may_save_or_write(user)):
                 return node
     return None
+
+
+def _may_save_or_write(node: Node) -> bool:
+    fake = node.meta.get("example_value")
+    if not isinstance(fake, torch.Tensor):
+        return node.target is operator.setitem
+    return node.target not in _ASSIGNMENTS and (fake.requires_grad or _version(node) > 0)
 
 
 def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:

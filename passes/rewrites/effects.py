@@ -1,6 +1,6 @@
 """Keeps the operators that draw random numbers or may raise, where nothing uses their results.
 
-Torch would drop them, or move them to the backward. Each gets a reader that has to stay in the forward, and
+Torch would drop them, or move them to the backward. Each gets a reader that has to stay in its pass, and
 that is lowered to nothing.
 """
 
@@ -28,8 +28,9 @@ _CHECKING = frozenset(
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
 _library = torch.library.Library("cb", "FRAGMENT")
-_library.define("keep(Tensor x) -> Tensor")
-_library.impl("keep", lambda x: torch.empty(0, device="cpu"), "CompositeExplicitAutograd")
+_library.define("keep(Tensor x, Tensor? after) -> Tensor")
+for _key in ("CompositeExplicitAutograd", "Meta"):
+    _library.impl("keep", lambda x, after: torch.empty(0, device=x.device), _key)
 KEEP = torch.fx.node.has_side_effect(torch.ops.cb.keep.default)
 
 
@@ -50,19 +51,26 @@ def keep_effects(module: GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
         node.target, node.args = aten._assert_async.msg, (*node.args, "Assertion failed")  # which torch keeps
     # Only a joint graph has these tags, and the backward of an `autograd.Function` has none.
-    forward = [node for node in graph.nodes if "forward" in node.meta.get("partitioner_tag", "")]
+    forward = {node for node in graph.nodes if "forward" in node.meta.get("partitioner_tag", "")}
+    tangents = [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")]
     used = set(graph.output_node().all_input_nodes)
-    for node in reversed(forward or list(graph.nodes)):
+    for node in reversed(graph.nodes):
         if node.op != "call_function":
             continue
-        if node not in used and not node.is_impure(False):
-            if not (_has_effect(module, node) and (result := _tensor_result(node))):
-                continue
-            with graph.inserting_after(result):
-                reader = graph.call_function(KEEP, (result,))
-            with (fake := result.meta["val"]).fake_mode:
-                reader.meta.update(val=KEEP(fake), partitioner_tag="must_be_in_forward")
-        used.update(node.all_input_nodes)
+        if forward and node not in forward:
+            if tangents and _draws(node):  # the backward keeps its order from the first use of a gradient on
+                _keep(node, "must_be_in_backward", tangents[0])
+        elif node in used or node.is_impure(False) or (_has_effect(module, node) and _keep(node)):
+            used.update(node.all_input_nodes)
+
+
+def _keep(node: Node, tag: str = "must_be_in_forward", after: Node | None = None) -> bool:
+    if result := _tensor_result(node):
+        with node.graph.inserting_after(result):
+            reader = node.graph.call_function(KEEP, (result, after))
+        with (fake := result.meta["val"]).fake_mode:
+            reader.meta.update(val=torch.empty(0, device=fake.device), partitioner_tag=tag)
+    return result is not None
 
 
 def forget_checkpoints(module: GraphModule) -> None:
@@ -79,16 +87,21 @@ def _tensor_result(node: Node) -> Node | None:
     return next((each for each in parts if hasattr(each.meta.get("val"), "fake_mode")), None)
 
 
+def _draws(node: Node) -> bool:
+    op = node.target
+    if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = dict(zip((each.name for each in op._schema.arguments), node.args)) | node.kwargs
+    return "attention" not in op._opname or ("backward" not in op._opname and given.get("dropout_p", 0) != 0)
+
+
 def _has_effect(module: GraphModule, node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload):
         names = (each.target for each in node.all_input_nodes if each.op == "get_attr")
         bodies = (body for name in names if isinstance(body := getattr(module, name, None), GraphModule))
         return any(_has_effect(body, each) for body in bodies for each in body.graph.nodes)
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        given = dict(zip((each.name for each in op._schema.arguments), node.args)) | node.kwargs
-        return "scaled_dot_product" not in op._opname or given.get("dropout_p", 0) != 0
-    if op.namespace not in ("aten", "prims", "cb"):  # nothing is known of it
+    if _draws(node) or op.namespace not in ("aten", "prims", "cb"):  # a user's operator may do anything
         return True
     result = _tensor_result(node)
     return result is not None and may_raise(op, result.meta["val"].dtype)

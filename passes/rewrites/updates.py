@@ -59,7 +59,10 @@ def respelling(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable
         args[0], (list, tuple)
     ):
         runs = _independent_runs(op, args, kwargs)
-        return (lambda: _in_turn(op, runs, args, kwargs)) if len(runs) > 1 else None
+        if len(runs) > 1:
+            return lambda: _in_turn(op, runs, args, kwargs)
+        if op._opname.startswith("_fused_") and any(isinstance(each, list) and not each for each in args):
+            return lambda: _assign_results(op, args, kwargs)
     return None
 
 
@@ -97,6 +100,14 @@ def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
             changed.clear()
         changed |= memories(lists, at)
     return [slice(*ends) for ends in zip(starts, [*starts[1:], None])]
+
+
+def _assign_results(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """Torch's own translation fails on the empty list of a state that the optimizer does not keep."""
+    results = getattr(getattr(aten, op._opname[:-1]), op._overloadname)(*args, **kwargs)
+    for targets, values in zip(args, results):
+        for target, value in zip(targets, values):
+            target.copy_(value)
 
 
 def _in_turn(op: OpOverload, runs: list[slice], args: Sequence[Any], kwargs: dict[str, Any]) -> None:

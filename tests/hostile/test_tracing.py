@@ -116,10 +116,10 @@ def test_memory_that_only_a_triton_kernel_writes(cuda):
 
 
 def _adam(ps, gs):
-    moments = [[torch.zeros_like(p) for p in ps] for _ in range(3)]
+    moments = [[torch.zeros_like(p) for p in ps] for _ in range(2)]
     steps = [torch.ones((), device=p.device) for p in ps]
     options = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "weight_decay": 0.1, "eps": 1e-8}
-    torch._fused_adamw_(ps, gs, *moments, steps, **options, amsgrad=True, maximize=False)
+    torch._fused_adamw_(ps, gs, *moments, [], steps, **options, amsgrad=False, maximize=False)
 
 
 LISTS = {
@@ -195,6 +195,40 @@ def test_a_weight_changed_through_data(device, change, first):
     assert any("uncompiled" in str(each.message) for each in caught) != compiles
 
 
+def test_memory_is_written_before_data_replaces_it():
+    def fn(x):
+        x.mul_(2)
+        x.data = x + 1
+
+    def program(wrap):
+        x = torch.ones(3)
+        old = x[:]
+        wrap(fn)(x)
+        return x, old
+
+    with pytest.warns(CompilerWarning, match="replaces `.data`"):
+        same(program, compiles=False)
+
+
+def test_inference_mode_is_entered_inside(device):
+    def program(wrap):
+        with torch.inference_mode():
+            total = torch.zeros(3).to(device)
+
+        def fn(x):
+            with torch.inference_mode():
+                return total.add_(x) * 2, total[1:]
+
+        call = wrap(fn)
+        results = [
+            *call(torch.ones(3).to(device).requires_grad_()),
+            *call(torch.ones(3).to(device).requires_grad_()),
+        ]
+        return results, [each.is_inference() for each in results]
+
+    same(program)
+
+
 def _unused(x):
     F.dropout(x, 0.5), torch.rand_like(x), torch.randn(20, device=x.device), torch.randperm(5)
     first = F.dropout(x * 2, 0.5)
@@ -210,7 +244,8 @@ class _NoisyGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * ctx.saved_tensors[0]
+        first, _, last = (torch.rand(30, device=grad.device) for _ in range(3))
+        return grad * last * ctx.saved_tensors[0] + first
 
 
 UNUSED = {
@@ -223,6 +258,7 @@ UNUSED = {
 
 
 @on_both
+@pytest.mark.filterwarnings("error::compilebackend.passes.diagnostics.CompilerWarning")
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.parametrize("name", ["plain", *map(long, list(UNUSED)[1:])])
 def test_unused_random_numbers_are_drawn_in_order(device, name, training):

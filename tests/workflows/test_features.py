@@ -24,7 +24,6 @@ def test_inference_mode_outside(device, seen):
         assert_close(compiled(result), block(result))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="AOTAutograd cannot trace it")
 def test_inference_mode_inside(device, seen):
     block, x = Block().to(device), torch.randn(4, 16, device=device)
     assert_close(torch.compile(torch.inference_mode()(block), backend="cb")(x), block(x))
