@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 _DATA = torch._C._autograd._get_data_attr
-_ASSIGNMENTS = (torch.Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", None))  # by torch's version
+# The method, and what `tensor.data = value` becomes in older and newer versions of torch.
+_ASSIGNMENTS = ("set_", torch.Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", "set_"))
 _AUGMENTED = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
 _OPERATORS = [getattr(operator, name) for name in _AUGMENTED.split()]
 
@@ -58,8 +59,7 @@ def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[...
 
 
 def _assignments(module: GraphModule) -> list[Node]:
-    targets = filter(None, _ASSIGNMENTS)
-    return [node for target in targets for node in module.graph.find_nodes(op="call_function", target=target)]
+    return [node for node in module.graph.nodes if node.op.startswith("call") and node.target in _ASSIGNMENTS]
 
 
 def _version(node: Node) -> int:

@@ -334,6 +334,16 @@ def test_an_operator_raises_though_its_result_is_dropped(name, training):
             fn(x, torch.tensor([0, 1, 2, 9]))
 
 
+def test_a_custom_operator_that_lends_only_its_shape_is_checked():
+    @torch.library.custom_op("hostile::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat(2)
+
+    doubled.register_fake(lambda x: torch.empty_like(x))
+    with pytest.raises(RuntimeError, match="does not match its fake kernel"):
+        torch.compile(lambda x: x * len(doubled(x)), backend="cb")(torch.ones(3))
+
+
 def test_an_unused_index_trips_a_device_assertion(simulator):
     compiled = torch.compile(DROPPED["unused"], backend="cb", options={"cudagraphs": "0"})
     with pytest.raises(Exception, match="index out of range"):
