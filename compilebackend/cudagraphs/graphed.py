@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -20,14 +21,15 @@ from compilebackend.cudagraphs.rehearsal import rehearse
 from compilebackend.cudagraphs.skips import Reason, Skip, Uncapturable
 from compilebackend.cudagraphs.staging import stage
 from compilebackend.cudagraphs.trees import Builder
+from compilebackend.cudagraphs.watch import Watch
 from compilebackend.settings import read_settings
 
 
 def graphed(function: Callable[..., Any]) -> Any:
     """Returns `function`, or a module, with its GPU work replayed from CUDA graphs. Also a decorator.
 
-    The third call with one signature is captured. From then on the function's Python does not run, so the
-    globals and closure variables that it reads are frozen. What cannot be captured runs as it is, and
+    The third call with one signature is captured. From then on the function's Python does not run, until a
+    global, closure variable or attribute that it names changes. What cannot be captured runs as it is, and
     `compilebackend.stats()` says why.
     """
     if not callable(function):
@@ -59,6 +61,8 @@ class _Runner:
         self._plans: dict[Hashable, Plan | Skip | int | None] = {}
         self._modules: list[nn.Module] | None = None
         self._losses = 0
+        self._watch = Watch()
+        self._watches: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self._enabled and torch.cuda.is_initialized()):
@@ -86,12 +90,24 @@ class _Runner:
             if call.device < 0:
                 return None
             call.parts.check()
+            call.key += self._python_values(call, len(self._modules))
         except Uncapturable as problem:
             return problem.skip
         plan = self._plans.get(call.key, 1)
         if isinstance(plan, Plan):
             return plan.refusal or self._replay(call, plan)
         return self._prepare(call, plan) if isinstance(plan, int) else plan
+
+    def _python_values(self, call: Call, own: int) -> tuple[Hashable, ...]:
+        """The call's last `own` modules are the function's, and the others are arguments."""
+        states = list(zip(call.parts.modules, call.states))
+        given = len(states) - own
+        with self._gate:
+            tokens = [self._watch.read(self._function, dict(states[given:]))]
+            for module, state in states[:given]:
+                watch = self._watches.get(module) or self._watches.setdefault(module, Watch())
+                tokens.append(watch.read(module, {module: state}, self._watch.names))
+        return tuple(tokens)
 
     def _prepare(self, call: Call, wait: int) -> tuple[Any] | Skip | None:
         """A first call is left alone: it fills lazy caches, and its signature may never come again."""

@@ -27,6 +27,7 @@ class ModuleState:
         self._scan(module)
 
     def _scan(self, module: nn.Module) -> None:
+        self.generation = object()
         self._tokens: dict[Hashable, object] = {}
         self._namespaces = [vars(child) for child in module.modules()]
         self._structure = [names[name] for names in self._namespaces for name in _WATCHED]

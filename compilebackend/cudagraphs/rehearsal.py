@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import pickle
+import random
 import sys
 import threading
 import weakref
@@ -56,12 +58,15 @@ def rehearse(call: Call) -> tuple[Any, Plan | Skip | None]:
     spy = _Spy(observer)
     versions, nodes = list(map(version, call.tensors)), [tensor.grad_fn for tensor in call.tensors]
     first_node = torch._C._autograd._get_sequence_nr()
+    drawn = _host_generators()
     with observer.watching(), torch_state.saving_through(spy):
         result = call.run()
     if not observer.launches:
         return result, None
     try:
         _check_effects(call, observer, nodes)
+        if _host_generators() != drawn:
+            raise Uncapturable(Reason.HOST_WORK, "the function draws from Python's or NumPy's generator")
         results = Parts()
         outline = results.outline(result)
         results.check()
@@ -79,13 +84,18 @@ def rehearse(call: Call) -> tuple[Any, Plan | Skip | None]:
         return result, problem.skip
 
 
+def _host_generators() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps((random.getstate(), numpy and numpy.get_state(legacy=False)))
+
+
 def _check_effects(call: Call, observer: Observer, nodes: Sequence[Any]) -> None:
     if observer.ran_backward:
         raise Uncapturable(Reason.AUTOGRAD, "the function runs a backward itself")
     if not all(tensor.grad_fn is node for tensor, node in zip(call.tensors, nodes)):
         raise Uncapturable(Reason.AUTOGRAD, "the function writes a differentiable value into an argument")
     again = call.again()
-    if again.key != call.key or not all(map(is_, again.tensors, call.tensors)):
+    if again.key != call.key[: len(again.key)] or not all(map(is_, again.tensors, call.tensors)):
         raise Uncapturable(Reason.SIDE_EFFECT, "the function changes its arguments' or a module's members")
 
 

@@ -88,16 +88,16 @@ class Tape:
     ) -> None:
         given = set(map(id, inputs))
         self.outputs = [i for i, t in enumerate(results) if t.grad_fn is not None and id(t) not in given]
-        self._roots = [get_gradient_edge(results[i]) for i in self.outputs]
-        self._leaves = [get_gradient_edge(inputs[i]) for i in plan.differentiable]
+        self.roots = [get_gradient_edge(results[i]) for i in self.outputs]
+        self.leaves = [get_gradient_edge(inputs[i]) for i in plan.differentiable]
         self._hooked = torch_state.saved_tensor_hooks() is not None  # which may change the strides
         self._plan, self._shelf, self._recorder = plan, shelf, recorder
-        self._facts = Facts(plan.facts.device, visible=frozenset(range(len(self._leaves))), backward=True)
+        self._facts = Facts(plan.facts.device, visible=frozenset(range(len(self.leaves))), backward=True)
 
     def attach(self, results: list[Tensor], saved: list[Tensor], inputs: list[Any]) -> None:
         """Connects one replay's `results` to the caller's autograd graph."""
-        payload = self, [results[i] for i in self.outputs], saved
-        connected = _Replayed.apply(payload, *[inputs[i] for i in self._plan.differentiable])
+        sources = [_history_of(inputs[i]) for i in self._plan.differentiable]
+        connected = _Replayed.apply((self, [results[i] for i in self.outputs], saved), *sources)
         for i, result in zip(self.outputs, connected):
             results[i] = result
 
@@ -123,37 +123,90 @@ class Tape:
             return self._run(args, on_host, False)
 
     def _run(self, args: list[Any], on_host: dict[int, Tensor], capturing: bool) -> Sequence[Tensor | None]:
-        roots = [(root, grad) for root, grad in zip(self._roots, args) if grad is not None]
+        roots = [(root, grad) for root, grad in zip(self.roots, args) if grad is not None]
         if not roots:
-            return [None] * len(self._leaves)
+            return [None] * len(self.leaves)
         observer = Observer(tensors_in(args), list(on_host.values()), self._plan.facts.device, capturing)
-        self._shelf.tensors = [on_host.get(i, arg) for i, arg in enumerate(args[len(self._roots) :])]
+        self._shelf.tensors = [on_host.get(i, arg) for i, arg in enumerate(args[len(self.roots) :])]
         try:
             with observer.watching(), torch.autograd.set_multithreading_enabled(False):
                 edges, grads = zip(*roots)
-                results = torch.autograd.grad(
-                    edges, self._leaves, grads, retain_graph=True, allow_unused=True
-                )
+                results = torch.autograd.grad(edges, self.leaves, grads, retain_graph=True, allow_unused=True)
         finally:
             self._shelf.tensors = []
         if capturing:
             observer.check_nothing_kept(tensors_in(results))
         return results
 
+    def differentiate(self, roots: Sequence[Any], leaves: Sequence[Any], grads: Any, saved: Any) -> Any:
+        """Uncaptured, and with the history that a further derivative needs."""
+        pairs = [(root, grad) for root, grad in zip(roots, grads) if grad is not None]
+        if not pairs:
+            return [None] * len(leaves)
+        device = get_device(self._plan.facts.device)
+        with device.lock, device.side_stream(), torch.autograd.set_multithreading_enabled(False):
+            self._shelf.tensors = list(saved)
+            try:
+                edges, grads = zip(*pairs)
+                return torch.autograd.grad(edges, leaves, grads, create_graph=True, allow_unused=True)
+            finally:
+                self._shelf.tensors = []
+
+
+def _history_of(tensor: Tensor) -> Tensor:
+    """A tensor through which gradients reach `tensor`, and which keeps no activation alive."""
+    return tensor if tensor.is_leaf else _Hollow.apply(tensor)
+
+
+class _Hollow(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.new_empty_strided(tensor.shape, [0] * tensor.dim())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad
+
+
+class _Derivative(torch.autograd.Function):
+    """The tape's derivative at `roots` for `leaves`. The first tensors are what those leaves stand for."""
+
+    @staticmethod
+    def forward(ctx: Any, payload: tuple[Tape, Any, Any, Any], *tensors: Tensor | None) -> Any:
+        ctx.tape, roots, leaves, saved = payload
+        sources, grads = tensors[: len(leaves)], tensors[len(leaves) :]
+        seeds = [None if grad is None else grad.detach().requires_grad_() for grad in grads]
+        with torch.enable_grad():
+            found = ctx.tape.differentiate(roots, leaves, seeds, saved)
+        ctx.roots = [each if each is not None and each.requires_grad else None for each in found]
+        ctx.leaves = [*leaves, *(seed for seed in seeds if seed is not None)]
+        ctx.sources = [*sources, *(grad for grad in grads if grad is not None)]
+        ctx.given = [each is not None for each in tensors]
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        return tuple(None if each is None else each.detach().clone() for each in found)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        wanted = [None if root is None else grad for root, grad in zip(ctx.roots, grads)]
+        payload = ctx.tape, ctx.roots, ctx.leaves, ctx.saved_tensors
+        found = iter(_Derivative.apply(payload, *ctx.sources, *wanted))
+        return None, *(next(found) if given else None for given in ctx.given)
+
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, payload: tuple[Tape, list[Tensor], list[Tensor]], *_inputs: Tensor) -> Any:
+    def forward(ctx: Any, payload: tuple[Tape, list[Tensor], list[Tensor]], *sources: Tensor) -> Any:
         ctx.tape, results, saved = payload
+        ctx.sources = sources
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "cb cannot differentiate the backward of a graphed function (create_graph=True); "
-                "call the original function for this, or set CB_CUDAGRAPHS=0"
-            )
+        if torch.is_grad_enabled():  # create_graph=True
+            payload = ctx.tape, ctx.tape.roots, ctx.tape.leaves, ctx.saved_tensors
+            return None, *_Derivative.apply(payload, *ctx.sources, *grads)
         return None, *ctx.tape.backward(grads, ctx.saved_tensors)

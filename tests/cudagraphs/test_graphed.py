@@ -4,8 +4,11 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import itertools
 import pickle
+import types
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -144,16 +147,79 @@ def test_autocast_sees_updated_weights(meter):
 
 
 def test_python_runs_only_at_warm_up_and_capture(meter):
-    calls = []
+    calls = itertools.count()
 
     @graphed
     def function(x):
-        calls.append(None)
+        next(calls)
         return x + 1
 
     for _ in range(6):
         function(batch())
-    assert (len(calls), meter.replays) == (3, 4)
+    assert (next(calls), meter.replays) == (3, 4)
+
+
+SCALE = 2.0
+
+
+def scaled(x):
+    return x * SCALE
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "globals()['SCALE'] = -SCALE",
+        "model[1].p = 0.0",
+        "model[0].forward = torch.sin",
+        "given.negative_slope = 0.5",
+        "options.act = torch.cos",
+        "options.shifts[0] = 3",
+        "options.shifts.append(3)",
+        "options.named['bias'] = batch()",
+        "options.norm.eps = 0.5",
+        "options.table[1] = 5",
+    ],
+)
+@torch.no_grad()
+def test_a_changed_python_value_is_noticed(meter, change):
+    model, given = nn.Sequential(mlp(), nn.Dropout(1.0)), nn.LeakyReLU()
+    norm, bias = nn.LayerNorm(WIDTH, device="cuda"), batch()
+    options = types.SimpleNamespace(act=torch.tanh, shifts=[1], named={"bias": bias}, norm=norm)
+    options.table = numpy.ones(2)
+
+    def function(x, last):
+        y = model(x) + model[0](x) + scaled(x) + sum(options.shifts) + options.named["bias"]
+        return last(options.norm(options.act(y))) * options.table.sum()
+
+    fast = graphed(function)
+    for statement in "", change:
+        exec(statement)
+        meter.reset()
+        for _ in range(WARM):
+            x = batch()
+            close(fast(x, given), function(x, given))
+        assert meter.replays == WARM - 2
+
+
+def test_an_optimizer_follows_its_learning_rate(meter):
+    weight = torch.zeros(4, device="cuda", requires_grad=True)
+    weight.grad, optimizer = torch.ones_like(weight), torch.optim.SGD([weight], lr=1.0)
+    step = graphed(lambda: optimizer.step())
+    for rate in [1.0] * WARM + [0.5] * WARM + [1.0]:
+        optimizer.param_groups[0]["lr"] = rate
+        step()
+    close(weight, torch.full((4,), -1.5 * WARM - 1))
+    assert (meter.captures, meter.replays) == (2, 2 * (WARM - 2) + 1)
+
+
+def test_a_hook_that_keeps_a_log_goes_on_running(meter):
+    model, log = mlp(), []
+    model[1].register_forward_hook(lambda _module, _inputs, output: log.append(output.shape))
+    fast = graphed(model)
+    for _ in range(3 * WARM):
+        fast(batch())
+    assert len(log) == 3 * WARM and meter.skips == {"Python side effect"}
 
 
 def test_closure_tensors_are_read_in_place_and_get_gradients(meter):
@@ -164,6 +230,26 @@ def test_closure_tensors_are_read_in_place_and_get_gradients(meter):
         close(*(torch.autograd.grad(f(x).sum(), weight) for f in (fast, fast.__wrapped__)))
         weight.detach().mul_(0.5)
     assert meter.captures == 2
+
+
+@pytest.mark.parametrize("order", [2, 3])
+def test_higher_derivatives_are_eagers(meter, order):
+    def derivatives(function, model, x):
+        torch.manual_seed(1)
+        value = function(x.sin(), x)[0].square().sum()
+        function(x * 2, x)  # which must not overwrite the first call's activations
+        for _ in range(order - 1):
+            value = torch.autograd.grad(value, x, create_graph=True)[0].square().sum()
+        return torch.autograd.grad(value, [x, *model.parameters()])
+
+    model = nn.Sequential(mlp(), nn.Dropout())
+    function = lambda a, b: (model(a) * b, a.exp())
+    fast = graphed(function)
+    for _ in range(WARM):
+        meter.reset()
+        x = batch(requires_grad=True)
+        close(derivatives(fast, model, x), derivatives(function, model, x))
+    assert meter.replays == 3  # both forwards, and the last backward
 
 
 def test_unused_inputs_and_outputs_give_no_gradient(meter):

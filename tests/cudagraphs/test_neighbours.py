@@ -97,7 +97,7 @@ def test_a_replay_waits_for_a_recorded_stream(wrap, simulator, meter, through):
 
 
 def test_a_backward_does_not_overwrite_what_a_recorded_stream_reads(simulator):
-    function = lambda x, w: (x @ w).sin() @ w
+    function = lambda x, w: (x @ w).sin()
     fast = torch.compile(function, backend="cb", options={"cudagraphs": "0"})
     output = fast(randn(256, 256), randn(256, 256, requires_grad=True))
     copies, expected = copy_late(simulator, output.grad_fn.saved_tensors)

@@ -1,6 +1,7 @@
 """What cannot be captured runs uncaptured, gives the right result, and says why."""
 
 import functools
+import random
 import re
 from pathlib import Path
 
@@ -38,6 +39,10 @@ def draws_privately(x):
     return x + 0 * torch.rand(WIDTH, device="cuda", generator=generator())
 
 
+def draws_in_python(x):
+    return x + 0 * random.random()
+
+
 def differentiates(x):
     x = x.detach().requires_grad_()
     return torch.autograd.grad(x.tanh().sum(), x)
@@ -58,6 +63,7 @@ def swallows_errors(x):
         (selects, Reason.DATA_DEPENDENT),
         (uploads, Reason.HOST_WORK),
         (draws_privately, Reason.UNSAFE_OPERATOR),
+        (draws_in_python, Reason.HOST_WORK),
         (differentiates, Reason.AUTOGRAD),
         (synchronizes, Reason.FAILED),
     ],
@@ -135,15 +141,6 @@ def test_the_functions_own_error_reaches_the_caller(cuda):
     for _ in range(WARM):
         with pytest.raises(RuntimeError, match="cannot be multiplied"):
             fast(batch())
-
-
-def test_a_second_derivative_says_what_to_do(cuda):
-    fast = graphed(mlp())
-    for _ in range(WARM):
-        x = batch(requires_grad=True)
-        loss = fast(x).sum()
-    with pytest.raises(RuntimeError, match="create_graph"):
-        torch.autograd.grad(loss, x, create_graph=True)
 
 
 def test_strict_names_the_operator_and_the_line(cuda, monkeypatch):
