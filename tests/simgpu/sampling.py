@@ -1,50 +1,40 @@
 """Estimates the bytes of a launch from a few of its programs, without touching memory."""
 
+import functools
 import itertools
+import math
 import random
 from collections import Counter
-from typing import Any
 
-from triton.runtime.jit import JITFunction
-
-from . import interpreter
+from .ptx import machine
 
 FIRST_SAMPLES = 4  # from a run of programs that take the same branch; if these all agree, so do the rest
 SAMPLES = 48  # where they do not, as with masks
 
-_known: dict[tuple, tuple[int, int]] = {}
 
-
-def estimate(
-    fn: JITFunction, grid: tuple[int, int, int], args: list[Any], extents: list[range]
-) -> tuple[int, int]:
+def estimate(call: machine.Call, pointers: list[machine.Pointer]) -> tuple[int, int]:
     """The bytes that its loads, and its stores, ask of each allocation, but no more than that holds."""
-    numbers = [a.handle.data.item() for a in args if hasattr(a, "handle") and not a.dtype.is_ptr()]
-    constants = [repr(a) for a in args if not hasattr(a, "handle")]
-    key = fn.src, grid, *numbers, *constants, *((extents.index(each), len(each)) for each in extents)
-    if key not in _known:
-        asked: Counter[tuple[str, range]] = Counter()
-        for (access, position), size in _asked(fn, grid, args).items():
-            for kind in ("load", "store") if access == "atomic" else (access,):
-                asked[kind, extents[position]] += size
-        moved: Counter[str] = Counter()
-        for (kind, extent), size in asked.items():
-            moved[kind] += min(round(size), len(extent))
-        _known[key] = moved["load"], moved["store"]
-    return _known[key]
+    asked: Counter[tuple[str, range]] = Counter()
+    for (access, position), size in _asked(call, pointers).items():
+        asked[access, pointers[position].allocation] += size
+    moved: Counter[str] = Counter()
+    for (access, allocation), size in asked.items():
+        moved[access] += min(round(size), len(allocation))
+    return moved["load"], moved["store"]
 
 
-def _asked(fn: JITFunction, grid: tuple[int, int, int], args: list[Any]) -> Counter[tuple[str, int]]:
+def _asked(call: machine.Call, pointers: list[machine.Pointer]) -> Counter[tuple[str, int]]:
     """Bytes by kind of access and by pointer."""
-    x, y, z = grid
-    seen: dict[int, dict[tuple[str, int], int]] = {}
 
+    @functools.cache
     def of(program: int) -> dict[tuple[str, int], int]:
-        if program not in seen:
-            seen[program] = interpreter.dry_run(
-                fn, grid, (program % x, program // x % y, program // x // y), args
-            )
-        return seen[program]
+        moved = machine.run(call, pointers, lambda _: range(0), 0, dry_program=program)
+        return {
+            (access, position): size
+            for position, sizes in enumerate(moved)
+            for access, size in zip(("load", "store"), sizes)
+            if size
+        }
 
     def branch_starts(low: int, high: int) -> list[int]:
         """By bisection: the pointers that a program uses tell which of a kernel's branches it took."""
@@ -54,7 +44,7 @@ def _asked(fn: JITFunction, grid: tuple[int, int, int], args: list[Any]) -> Coun
         return [high] if middle == low else branch_starts(low, middle) + branch_starts(middle, high)
 
     total: Counter[tuple[str, int]] = Counter()
-    starts = [0, *branch_starts(0, x * y * z - 1), x * y * z]
+    starts = [0, *branch_starts(0, math.prod(call.grid) - 1), math.prod(call.grid)]
     for programs in map(range, starts, starts[1:]):
         chance, count = random.Random(0), min(len(programs), SAMPLES)
         cuts = [len(programs) * part // count for part in range(count + 1)]

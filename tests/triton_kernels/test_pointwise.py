@@ -43,6 +43,7 @@ def test_every_float_operation_matches_eager(cuda, dtype):
     operands = torch.cartesian_prod(*[torch.tensor(SPECIAL, dtype=dtype)] * 2).t().contiguous().to(cuda)
     names = [name for name in OPS if name not in INTEGER_ONLY]
     references = {name: RENAMED.get(name) or getattr(torch, name) for name in names}
+    references["fmod"] = lambda a, b: a.double().fmod(b).to(dtype)  # on a CPU, NaN where a / b overflows
     compile_offline(check_operations(references, [*operands, operands[0] + 1]), "gfx942")
 
 
