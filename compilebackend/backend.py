@@ -30,9 +30,7 @@ from compilebackend.passes.rewrites import data_attribute
 from compilebackend.passes.rewrites.associative_scan import spell_out_associative_scans
 from compilebackend.passes.rewrites.attention import recognise_attention
 from compilebackend.passes.rewrites.expanded_targets import INTO_COPIES
-from compilebackend.passes.rewrites.group_norm import keep_group_norm_layout
 from compilebackend.passes.rewrites.inference_mode import hoist_inference_mode
-from compilebackend.passes.rewrites.interpolation import keep_interpolation_whole
 from compilebackend.passes.rewrites.partition import partition
 from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.regions import Region, Role
@@ -103,8 +101,6 @@ class _Compilation:
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):  # from compiled autograd
             return flatten_graph_inputs(graph, inputs, self._trace)
         recognise_attention(graph)
-        keep_interpolation_whole(graph)
-        keep_group_norm_layout(graph)
         spell_out_associative_scans(graph)
         self.find_chores = functools.partial(direct.chores_for, graph, inputs, direct.modes_are_on())
         if disk := self._disk_for_programs():

@@ -20,6 +20,8 @@ from compilebackend.passes import diagnostics
 from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
 from compilebackend.passes.propagation.propagator import is_instrumented
 from compilebackend.passes.rewrites.effects import forget_checkpoints, keep_effects
+from compilebackend.passes.rewrites.interpolation import UPSAMPLING
+from compilebackend.passes.rewrites.margin_losses import MARGIN_LOSSES
 from compilebackend.passes.rewrites.updates import respelling
 from compilebackend.settings import Settings, read_settings
 
@@ -36,6 +38,7 @@ def install() -> None:
         _wrap_once(OutputGraph, "__init__", _instrumenting_init)
         _wrap_once(FunctionalTensorMode, "__torch_dispatch__", _respelling_dispatch)
         _wrap_once(graph_capture, "_create_graph", _keeping_effects)
+        _replace_python_kernels()
     except _MOVED as problem:
         _give_up(problem)
 
@@ -66,6 +69,24 @@ def _wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
         wrapper = functools.wraps(original)(wrap(original))
         wrapper._wrapped_by_cb = True  # type: ignore[attr-defined]
         setattr(owner, name, wrapper)
+
+
+def _replace_python_kernels() -> None:
+    """Torch decomposes these operators before any backend sees them, and not quite into what eager does."""
+    for op, ours in (UPSAMPLING | MARGIN_LOSSES).items():
+        for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+            if key in op.py_kernels:
+                op.py_kernels[key] = functools.partial(_ours_if_tracing, ours, op.py_kernels[key])
+        op._dispatch_cache.clear()
+
+
+def _ours_if_tracing(ours: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    from torch._subclasses.functional_tensor import FunctionalTensor
+
+    plain = args and type(args[0]) in (torch._subclasses.FakeTensor, FunctionalTensor)
+    usable = plain and args[0].device.type in ("cpu", "cuda") and _traces_for_cb()
+    result = ours(*args, **kwargs) if usable else NotImplemented
+    return stock(*args, **kwargs) if result is NotImplemented else result
 
 
 def _instrumenting_init(original: Callable[..., None]) -> Callable[..., None]:

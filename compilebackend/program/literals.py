@@ -78,7 +78,8 @@ class Literals:
             path = "torch.ops"
             for part in (target.namespace, target._opname, target._overloadname):
                 path = _attribute(path, part)
-            return self._defined(f"{target.namespace}_{target._opname}", path)
+            prefix = "own" if target.namespace == "cb" else target.namespace  # kernels' names begin with cb
+            return self._defined(f"{prefix}_{target._opname}", path)
         if isinstance(target, HigherOrderOperator):
             name = target.name()
             if getattr(torch.ops.higher_order, name, None) is not target:

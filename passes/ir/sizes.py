@@ -162,6 +162,13 @@ def floor_div(a: Size, b: Size) -> Size:
     return symbol(f"({render(a)} // {divisor})", hint(a) // (hint(b) or 1), lower)
 
 
+def remainder(a: Size, b: Size) -> Size:
+    """For a `b` that is not negative. The program computes it, so no kernel meets a huge `a`."""
+    if isinstance(a, int) and isinstance(b, int):
+        return a % (b or 1)
+    return symbol(f"({render(a)} % ({render(b)} or 1))", hint(a) % (hint(b) or 1))
+
+
 def ceil_div(a: Size, b: Size) -> Size:
     exact = exact_div(a, b)
     return floor_div(a + b - 1, b) if exact is None else exact

@@ -82,7 +82,8 @@ def roll(cx: Builder, x: Array, shifts: Sequence[Size], dims: Sequence[int]) -> 
 
     def element(at: list[Index]) -> Expr:
         for shift, dim in zip(shifts, dims or [0]):
-            at[dim] = (at[dim] - shift) % source.shape[dim]
+            extent = source.shape[dim]
+            at[dim] = (at[dim] - sizes.remainder(shift, extent)) % extent
         return source.at(at)
 
     return cx.compute(source.shape, x.dtype, element)

@@ -174,11 +174,9 @@ def copy_(cx: Builder, into: Array, x: Any, *_: Any) -> Array:
     return cx.write(into, lambda at: converted(cx, x.at(at), x.dtype, into.dtype))
 
 
-@lowers("tril")
-def tril(cx: Builder, x: Array, diagonal: Any) -> Array:
-    return cx.result(lambda at: where(values.nonneg(at[-2] - at[-1] + diagonal), x.at(at), 0))
-
-
-@lowers("triu")
-def triu(cx: Builder, x: Array, diagonal: Any) -> Array:
-    return cx.result(lambda at: where(values.nonneg(at[-1] - at[-2] - diagonal), x.at(at), 0))
+@lowers("tril triu")
+def triangle(cx: Builder, x: Array, diagonal: Any) -> Array:
+    """A diagonal beyond the matrix is moved to its edge, since an index near the largest would overflow."""
+    diagonal = sizes.minimum(sizes.maximum(diagonal, -x.shape[-2]), x.shape[-1])
+    side = 1 if cx.op._opname == "tril" else -1
+    return cx.result(lambda at: where(values.nonneg((at[-2] - at[-1] + diagonal) * side), x.at(at), 0))

@@ -18,7 +18,8 @@ from compilebackend.passes.lowering.registry import Unsupported, overloads, requ
 # These decompositions change results, or drop an error that eager raises.
 _UNFAITHFUL = frozenset(
     overloads("""addmm addbmm baddbmm _addmm_activation _euclidean_dist multilabel_margin_loss_forward
-        resize_as _scaled_dot_product_flash_attention_for_cpu""")
+        resize_as _scaled_dot_product_flash_attention_for_cpu upsample_linear1d upsample_bilinear2d
+        upsample_bicubic2d upsample_trilinear3d""")
 )
 
 Lower = Callable[[OpOverload, Any, Any, Any], Any]

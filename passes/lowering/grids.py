@@ -37,6 +37,7 @@ class Sampler:
     mode: int
     padding: int
     aligned: bool
+    nan: int = 0  # where padding puts a NaN position: 0 is the first element, 1 the last, -1 outside
 
     def _bounded(self, position: Expr, extent: Expr) -> tuple[Expr, Expr]:
         """The position after padding, and its slope."""
@@ -49,7 +50,8 @@ class Sampler:
             position = f.minimum(phase, 2 * span - phase) + low
         if self.padding != ZEROS:
             slope = where((position > 0) & (position < extent - 1), slope, 0)
-            position = where(position > 0, f.minimum(position, extent - 1), 0)
+            lost = extent - 1 if self.nan > 0 else 2 * self.nan
+            position = where(f.isnan(position), lost, f.minimum(f.maximum(position, 0), extent - 1))
         return position, slope
 
     def taps(self, value: Expr, size: Size) -> list[tuple[Expr, Expr, Expr]]:
@@ -81,7 +83,10 @@ def _corners(cx: Builder, x: Array, grid: Array, options: Sequence[Any]) -> list
     require(x.dtype == grid.dtype and x.dtype.is_floating_point, "operands of dtypes that eager refuses")
     narrow_on_cpu = cx.device.type == "cpu" and x.dtype in values.NARROW_FLOATS
     require(not narrow_on_cpu, "on a CPU, eager rounds each step of a position to half precision")
-    sampler = Sampler(*(options or (LINEAR, ZEROS, True)))  # the one kind that cuDNN has
+    mode, padding, aligned = options or (LINEAR, ZEROS, True)  # the one kind that cuDNN has
+    on_cpu, is_backward = cx.device.type == "cpu", "backward" in cx.op._opname
+    nan = 0 if mode == CUBIC or (on_cpu and x.rank == 4) else -1 if is_backward else int(on_cpu)
+    sampler = Sampler(mode, padding, aligned, nan)
     shape = [grid.shape[0], 1, *grid.shape[1:-1]]
     at = identity(shape)
 
@@ -128,7 +133,8 @@ def grid_sample_backward(cx: Builder, grad: Array, x: Array, grid: Array, *optio
         return coords, grad.at(at) * _weight(corner, at), inside
 
     def slope(dim: int, at: list[Index]) -> Expr:
-        return grad.at(at) * _blend(x, corners, at, dim)
+        flat = options[:1] == (NEAREST,)  # even where the input is not finite
+        return const(0, x.dtype) if flat else grad.at(at) * _blend(x, corners, at, dim)
 
     of_input = accumulator(cx, x.shape, x.dtype)
     for corner in corners:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -61,6 +62,11 @@ def dense_result(shape: Sequence[Size], like: Meta) -> Meta:
 
 def with_addend(cx: Builder, product: Array, addend: Array | None, beta: Any, alpha: Any) -> Array:
     dtype = cx.out.dtype
+    # With an `alpha` of 0, some of the library's kernels read neither matrix, and so never meet a NaN.
+    known = all(isinstance(factor, (int, float)) for factor in (alpha, beta))
+    require(known and 0 < abs(alpha) < math.inf, "a factor that may be zero or infinite")
+    fused = product.dtype != torch.float16 or product.buffer in cx.producers
+    require(alpha == 1 or fused, "a float16 product, which may overflow until it is scaled")
 
     def element(at: list[Index]) -> Expr:
         value = cx.value(product, dtype, at) * cx.value(alpha, dtype)

@@ -106,6 +106,32 @@ def soft_margin_loss(cx: Builder, x: Array, target: Array, reduction: int) -> Ar
     return _reduced(cx, x.shape, reduction, term)
 
 
+def _slopes(cx: Builder, grad: Array, x: Array, target: Array, reduction: int, slope: Any) -> Array:
+    count = cx.value(x.numel if reduction == MEAN else 1, cx.out.dtype)
+    operands = lambda at: (cx.value(each, cx.out.dtype, at) for each in (x, target, grad))
+    return cx.result(lambda at: slope(*operands(at)) / count)
+
+
+@lowers("soft_margin_loss_backward")
+def soft_margin_backward(cx: Builder, grad: Array, x: Array, target: Array, reduction: int) -> Array:
+    def slope(x: Expr, y: Expr, grad: Expr) -> Expr:
+        z = values.rounded(f.exp(-x * y), cx.out.dtype)
+        return -y * z / (1 + z) * grad
+
+    return _slopes(cx, grad, x, target, reduction, slope)
+
+
+@lowers("smooth_l1_loss_backward.default")
+def smooth_l1_backward(cx: Builder, grad: Array, x: Array, target: Array, reduction: int, beta: Any) -> Array:
+    """Its decomposition takes a NaN for a difference of zero."""
+
+    def slope(x: Expr, y: Expr, grad: Expr) -> Expr:
+        width = cx.value(beta, x.dtype)
+        return where(abs(x - y) >= width, f.sign(x - y), (x - y) / width) * grad
+
+    return _slopes(cx, grad, x, target, reduction, slope)
+
+
 def _margins(
     cx: Builder, x: Array, target: Array, power: Any, margin: Any, weight: Array | None
 ) -> tuple[list[Size], Body]:

@@ -265,6 +265,8 @@ def _from_variance(cx: Builder, variance: Array, eps: Any) -> Array:
 def batch_norm(cx: Builder, x: Array, *args: Any) -> list[Any]:
     """Gives the result, the saved mean and inverse deviation, and the new running statistics."""
     (weight, bias, old_mean, old_variance), (training, momentum, eps) = _per_channel(x, *args[:4]), args[4:]
+    tiny = isinstance(eps, float) and 0 < eps < torch.finfo(compute_dtype(x.dtype)).tiny
+    require(not tiny, "an `eps` that only a wider dtype holds")
     if not training:
         rstd = _from_variance(cx, old_variance, eps)
         saved = [old_mean, rstd] if 0 not in cx.outs[1].shape else [cx.result(lambda _: 0, n) for n in (1, 2)]

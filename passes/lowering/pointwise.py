@@ -267,6 +267,16 @@ def log_sigmoid_backward(cx: Builder, grad: Array, x: Array, saved: Array) -> Ar
     return cx.result(lambda at: grad.at(at) * f.sigmoid(-x.at(at)))
 
 
+@lowers("logit_backward")
+def logit_backward(cx: Builder, grad: Array, x: Array, eps: float | None) -> Array:
+    """Its decomposition takes a NaN for a value that was clamped."""
+    low, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
+    slope = lambda grad, x: where(
+        (x < low) | (x > 1 - cx.value(low, x.dtype)), outside, grad / abs(x * (1 - x))
+    )
+    return elementwise(cx, slope, cx.out.dtype, True, (grad, x))
+
+
 @lowers("polygamma")
 def polygamma(cx: Builder, order: int, x: Array) -> Array:
     require(order in (0, 1), "an order above 1")

@@ -10,7 +10,7 @@ import torch
 
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
-from compilebackend.passes.ir.index import Index, flatten
+from compilebackend.passes.ir.index import ZERO, Index, flatten
 from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, apply, const, where
@@ -144,17 +144,35 @@ def moments(cx: Builder, x: Array, dims: Sequence[int]) -> list[Array]:
     return cx.reduce("welford", x.shape, dims, lambda at: [one, x.at(at), zero])[1:]
 
 
+def _wide_moments(cx: Builder, x: Array, dims: Sequence[int]) -> list[Array]:
+    """In float64, as in eager on a CPU, where no square leaves the range.
+
+    One pass is enough: about the first element, cancellation costs at most the digits of the count.
+    """
+    present = values.nonneg(ZERO + count_of(x, dims) - 1)
+    first = lambda at: x.at([0 if dim in dims else i for dim, i in enumerate(at)], present).to(torch.float64)
+    offset = lambda at: x.at(at).to(torch.float64) - first(at)
+    total, squares = (cx.sum(x.shape, dims, term) for term in (offset, lambda at: offset(at) * offset(at)))
+    shift = lambda at: total.at(at) / count_of(x, dims)
+    mean = lambda at: first(at) + where(f.isinf(first(at)), 0, shift(at))
+    centred = lambda at: f.maximum(squares.at(at) - total.at(at) * shift(at), 0)
+    return [cx.compute(total.shape, torch.float64, body) for body in (mean, centred)]
+
+
 def _variance(root: bool, with_mean: bool) -> Callable[..., Any]:
     def lowering(cx: Builder, x: Array, dims: Any, correction: Any, *_: Any) -> Any:
         dims = dims_of(x, dims)
-        average, squares = moments(cx, x, dims)
-        count = cx.value(count_of(x, dims), x.dtype)
-        degrees = f.maximum(count - cx.value(1 if correction is None else correction, x.dtype), 0)
+        wide = cx.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16)
+        average, squares = (_wide_moments if wide else moments)(cx, x, dims)
+        count = cx.value(count_of(x, dims), squares.dtype)
+        degrees = f.maximum(count - cx.value(1 if correction is None else correction, count.dtype), 0)
         spread = lambda total: where(count > 0, total / degrees, math.nan)
         result = finished(cx, lambda total: apply("sqrt", spread(total)) if root else spread(total), squares)
         if not with_mean:
             return result
-        return [result, finished(cx, lambda mean: where(count > 0, mean, math.nan), average, result=1)]
+        # Eager's running mean is lost at the first element after an infinite one.
+        defined = lambda mean: where(count.eq(1) | ((count > 0) & ~f.isinf(mean)), mean, math.nan)
+        return [result, finished(cx, defined, average, result=1)]
 
     return lowering
 

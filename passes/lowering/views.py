@@ -102,6 +102,7 @@ def unbind(cx: Builder, x: Array, dim: int) -> list[Array]:
 
 
 def diagonal_of(x: Array, length: Size, offset: int, first: int, second: int) -> Array:
+    require(abs(offset) < 2**31, "an offset that would overflow an index")
     first, second = wrap(first, x.rank), wrap(second, x.rank)
     others = [dim for dim in range(x.rank) if dim not in (first, second)]
     moved = x.permute([*others, first, second])

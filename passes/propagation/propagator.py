@@ -29,6 +29,7 @@ from compilebackend.passes.propagation.signature import (
     tensors_in,
     unbind,
 )
+from compilebackend.passes.propagation.strides import with_eager_strides
 
 # A fake kernel raises these on purpose, and Dynamo knows what to do with them.
 _DELIBERATE = (
@@ -80,7 +81,7 @@ class _Propagator:
         if self.shared and isinstance(op, OpOverload):
             self._check_writes(op, args, kwargs)
         if not registrations.is_custom(op) or not all(map(self.mode.is_our_fake, tensors_in((args, kwargs)))):
-            return self.stock(op, types, args, kwargs)
+            return with_eager_strides(op, args, self.stock(op, types, args, kwargs))
         if registrations.is_collective(op):
             return self.stock(op, types, args, kwargs)
         call = _CustomCall(self, op, types, args, kwargs)

@@ -26,7 +26,7 @@ PADS = {
     for mode in ("constant", "reflect", "replicate")
     for pads in ((2, 3, 0, 1), (-1, 4, 3, -2))
 } | {"replicate_far": lambda x: F.pad(x[0], (12, 1), mode="replicate")}
-TARGETS = ({"scale_factor": 2}, {"scale_factor": (0.6, 2.1)}, {"size": (1, 17)}, {"size": (13, 3)})
+TARGETS = ({"scale_factor": 2}, {"scale_factor": (0.6, 2.3)}, {"size": (1, 17)}, {"size": (13, 3)})
 MODES = [
     ("nearest", None),
     ("nearest-exact", None),
