@@ -90,8 +90,9 @@ def _call_obstacle(call: Call, graph: Graph[Kernel]) -> Reason | None:
         return Reason.SYNC
     if call.bindings:
         return Reason.DATA_DEPENDENT
-    if any(isinstance(result, Variable) and result.dtype for result in leaves(call.results)):
-        return Reason.SYNC
+    numbers = {each.name for each in leaves(call.results) if isinstance(each, Variable) and each.dtype}
+    if numbers and not (isinstance(target, OpOverload) and numbers.isdisjoint(_variables_read(graph))):
+        return Reason.SYNC  # but fused attention returns its lengths, which nothing reads
     on_gpu = [buffer for buffer in buffers(call) if buffer.device.type == "cuda"]
     if any(buffer in graph.opaque and buffer.dtype in values.DTYPES for buffer in on_gpu):
         return Reason.UNSUPPORTED_VALUE  # opaque for its layout, where a complex tensor is for its dtype
@@ -101,6 +102,11 @@ def _call_obstacle(call: Call, graph: Graph[Kernel]) -> Reason | None:
         if isinstance(operand, Strided) and operand.array.buffer.device.type != "cuda":
             return Reason.HOST_WORK if operand.array.shape else Reason.CHANGING_NUMBER
     return Reason.DEVICES if len({buffer.device for buffer in on_gpu}) > 1 else None
+
+
+def _variables_read(graph: Graph[Kernel]) -> set[str]:
+    returned = {each.name for each in leaves(graph.outputs) if isinstance(each, Variable)}
+    return returned.union(*(step.variables for step in graph.steps))
 
 
 def _operand(value: Any) -> Any:

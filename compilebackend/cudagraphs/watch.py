@@ -126,7 +126,7 @@ class _Walk:
             self._pending += value[:MAX_ITEMS]
         elif isinstance(value, (dict, list, set)):
             self._container(value)
-        elif isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())) and value.size <= MAX_ITEMS:
+        elif type(value).__name__ == "ndarray" and value.size <= MAX_ITEMS:
             self.getters.append(value.tobytes)
         if _has_attributes(value):
             self._objects.append((value, set(vars(value))))

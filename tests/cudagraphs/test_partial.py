@@ -305,3 +305,19 @@ def test_a_cpu_program_imports_none_of_it():
         "assert not [name for name in sys.modules if name.startswith('compilebackend.cudagraphs')]"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("kind", ["FLASH_ATTENTION", "CUDNN_ATTENTION"])
+def test_attention_that_returns_its_lengths_is_captured(meter, kind, dynamic):
+    def function(x):
+        return torch.nn.functional.scaled_dot_product_attention(-x, x, x, is_causal=True).relu()
+
+    fast = compiled(function, dynamic=dynamic)
+    with torch.nn.attention.sdpa_kernel(getattr(torch.nn.attention.SDPBackend, kind)):
+        for _ in range(WARM):
+            meter.reset()
+            x = torch.randn(2, 3, 4, 16, device="cuda", dtype=torch.float16, requires_grad=True)
+            ours, eagers = ([y := f(x), *torch.autograd.grad(y, x, x.detach())] for f in (fast, function))
+            torch.testing.assert_close(ours, eagers, atol=1e-2, rtol=1e-2)
+    assert (meter.replays, meter.skips) == (2, set())
