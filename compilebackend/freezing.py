@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from compilebackend import pipeline
+from compilebackend import pipeline, recovery
+from compilebackend.passes.diagnostics import warn_once
 from compilebackend.passes.freezing.arrange import Panels, arrange_weights
 from compilebackend.passes.freezing.constants import constants, hoist, split, weights_among
 from compilebackend.passes.freezing.fold import fold_affine
@@ -28,6 +29,11 @@ from compilebackend.passes.freezing.siblings import concatenate_siblings
 from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.regions import Region
 from compilebackend.settings import Settings
+
+_NOT_FINITE = (
+    "Folding a norm or a scale into a frozen weight gives infinity or NaN, so its graph runs uncompiled. "
+    "Turn `freeze` off for this model."
+)
 
 _version = operator.attrgetter("_version")
 
@@ -56,7 +62,10 @@ def compile_frozen(region: Region, settings: Settings) -> Boxed | None:
     store = _Derived(GraphModule(region.module, derive), [each.stride() for each in derived])
 
     def call(args: list[Any]) -> Sequence[Any]:
-        args += store.of([args[at] for at in sources])
+        if (tensors := store.of([args[at] for at in sources])) is None:
+            warn_once(__name__, _NOT_FINITE)
+            return recovery.Uncompiled(region.module).load()(args)
+        args += tensors
         return program(args)
 
     return kept_once_captured(call) if any(each.is_cuda for each in derived) else call
@@ -75,6 +84,7 @@ class _Entry:
     tensors: list[Tensor]
     versions: list[int]
     watchers: list[weakref.ref[Any]]
+    finite: bool
 
 
 class _Derived:
@@ -85,22 +95,28 @@ class _Derived:
         self.entries: dict[tuple[int, ...], _Entry] = {}
         self.lock = threading.Lock()
 
-    def of(self, weights: list[Tensor]) -> list[Tensor]:
+    def of(self, weights: list[Tensor]) -> list[Tensor] | None:
+        """None if a scaled weight is not finite: its infinities would cancel in the sums."""
         key, versions = (*map(id, weights), *map(Tensor.data_ptr, weights)), _versions(weights)
         if (entry := self.entries.get(key)) is None or entry.versions != versions:
             with self.lock, torch.inference_mode(False), torch.no_grad():
                 entry = self.entries.get(key) or self._add(key, weights)
                 if entry.versions != versions:
-                    # In place, since a CUDA graph may hold their addresses.
-                    for kept, fresh in zip(entry.tensors, self.derive.forward(*weights)):
+                    tensors, entry.finite = self._derived(weights)
+                    for kept, fresh in zip(entry.tensors, tensors):  # a CUDA graph may hold their addresses
                         kept.copy_(fresh)
                     entry.versions = versions
-        return entry.tensors
+        return entry.tensors if entry.finite else None
+
+    def _derived(self, weights: list[Tensor]) -> tuple[list[Tensor], bool]:
+        tensors, scaled = self.derive.forward(*weights)
+        return tensors, all(each.isfinite().all() for each in scaled)
 
     def _add(self, key: tuple[int, ...], weights: list[Tensor]) -> _Entry:
+        derived, finite = self._derived(weights)
         tensors = [
             each if each.stride() == strides else each.new_empty_strided(each.shape, strides).copy_(each)
-            for each, strides in zip(self.derive.forward(*weights), self.strides)
+            for each, strides in zip(derived, self.strides)
         ]
         owner = weakref.ref(self)
 
@@ -109,7 +125,7 @@ class _Derived:
                 store.entries.pop(key, None)
 
         watchers = [weakref.ref(weight.untyped_storage(), forget) for weight in weights]
-        self.entries[key] = entry = _Entry(tensors, _versions(weights), watchers)
+        self.entries[key] = entry = _Entry(tensors, _versions(weights), watchers, finite)
         return entry
 
 

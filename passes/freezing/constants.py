@@ -18,7 +18,7 @@ SMALL_ELEMENTS = 1 << 18  # unless it is this small
 
 
 class Split(NamedTuple):
-    derive: Graph  # from some of the inputs to the tensors that the rest now takes after its own
+    derive: Graph  # from some inputs to the tensors that the rest takes after its own, and the scaled weights
     sources: list[int]  # the positions of those inputs
 
 
@@ -100,7 +100,8 @@ def split(graph: Graph, weights: Collection[Node]) -> Split:
     for node in known:
         if node in ancestors:
             copies[node] = derive.node_copy(node, copies.__getitem__)
-    derive.output([copies[node] for node in derived])
+    scaled = [copy for node, copy in copies.items() if node.meta.get("scaled")]
+    derive.output(([copies[node] for node in derived], scaled))
 
     last = inputs[-1]
     for node in derived:

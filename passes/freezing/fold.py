@@ -93,6 +93,7 @@ class _Folding:
         if self.scale:
             column = self.call(aten.reshape.default, self.scale, [-1, *[1] * (fake(weight).dim() - 1)])
             weight = self._narrow(self.call(aten.mul.Tensor, weight, column))
+            weight.meta["scaled"] = True  # sound only if it stays finite
         self.layer.set(weight, self.shift and self._narrow(self.shift))
 
 

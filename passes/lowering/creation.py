@@ -119,7 +119,7 @@ def _evenly_spaced(cx: Builder, start: Any, end: Any, position: Index) -> Expr:
     first, last, gaps = cx.value(start, dtype), cx.value(end, dtype), cx.out.shape[0] - 1
     step = (last - first) / sizes.maximum(gaps, 1)
     rising, falling = first + step * position, last - step * (gaps - position)
-    return where(values.nonneg(gaps - 2 * position), rising, falling)
+    return where(values.nonneg(sizes.maximum(gaps, 1) - 1 - 2 * position), rising, falling)
 
 
 @lowers("linspace")

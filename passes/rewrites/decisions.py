@@ -29,7 +29,7 @@ _SELECTIONS = _names("""
     max min topk sort kthvalue median nanmedian mode cummax cummin
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
 """)
-# These decide by their second operand. The first is the gradient.
+# These decide by their second tensor. The first is the gradient.
 _KINKS = _names("""
     threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward hardswish_backward
     hardshrink_backward softshrink_backward elu_backward _prelu_kernel_backward
@@ -79,7 +79,7 @@ def _decided_by(node: Node) -> list[Node]:
     """The operands in which the node's result jumps."""
     name = _name(node)
     if name in _KINKS:
-        return [node.args[1]]
+        return [node.args[5 if name == "elu_backward" else 1]]
     if name in _SELECTIONS:
         decides = any(user.target is operator.getitem and user.args[1] == 1 for user in node.users)
     elif name in ("_to_copy", "copy"):

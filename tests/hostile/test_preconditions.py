@@ -123,6 +123,10 @@ def test_gradients_of_losses_at_nan_and_at_ties(agree_also):
     agree_also(fn, (*leaves, torch.tensor([0, 1])))
 
 
+def test_the_gradient_of_elu(agree_also):
+    agree_also(lambda x: (F.elu(x, 0.5), F.selu(x * 2)), (torch.randn(9, requires_grad=True),))
+
+
 def test_margin_losses_of_symbolic_sizes():
     fn = lambda x, y: F.multi_margin_loss(x, y[:, 0]) + F.multilabel_margin_loss(x, y)
     left = ("multilabel_margin_loss_forward", "multilabel_margin_loss_backward")

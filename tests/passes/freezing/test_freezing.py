@@ -201,3 +201,12 @@ def test_a_step_of_a_fused_optimizer_is_seen():
         parameter.grad = torch.ones_like(parameter)
     torch.optim.SGD(model.parameters(), lr=0.1, fused=True).step()
     torch.testing.assert_close(frozen(x), model(x), **CLOSE)
+
+
+def test_a_scale_that_makes_a_weight_infinite_is_not_folded():
+    model, x = Formula(lambda m, x: F.linear(x, m.w) / m.s, w=(16, 8), s=(16,)), torch.randn(4, 8)
+    frozen = torch.compile(model, backend="cb", options=FREEZE)
+    torch.testing.assert_close(frozen(x), model(x), **CLOSE)
+    model.s[3] = 0
+    with pytest.warns(Warning, match="infinity or NaN"):
+        torch.testing.assert_close(frozen(x), model(x), **CLOSE)
