@@ -7,6 +7,7 @@ import itertools
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Var, flatten
+from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.steps import Call, Graph, Stage, Variable, leaves
 from compilebackend.passes.ir.values import Expr, postorder
 from compilebackend.passes.rewrites.effects import may_raise
@@ -58,8 +59,9 @@ def _may_raise(call: Call) -> bool:
 def reads_every_element(read: Expr) -> bool:
     """Only then does it run all the checks of a stage that is inlined into it."""
     shape, rank = read.buffer.shape, len(read.buffer.shape)
+    read = read if read.mask is None else _within_its_buffer(read)
     orders = itertools.permutations(range(rank)) if rank <= MAX_PERMUTED_RANK else [tuple(range(rank))]
-    for order in orders if read.mask is None else ():
+    for order in orders if read.op == "read" and read.mask is None else ():
         position = flatten(read.indices, sizes.dense_strides(shape, order))
         if position.is_affine:
             extents = [var.extent for var, _ in position.terms if isinstance(var, Var)]
@@ -67,3 +69,15 @@ def reads_every_element(read: Expr) -> bool:
             if sizes.product(extents) == sizes.product(shape) and sizes.is_dense(extents, steps):
                 return True
     return False
+
+
+def _within_its_buffer(read: Expr) -> Expr:
+    """Over the stretch of each loop that the buffer fills. There a pad or a cat needs no mask."""
+    stretches = {}
+    for index, extent in zip(read.indices, read.buffer.shape):
+        for var, step in index.terms if len(index.terms) == 1 else ():
+            if isinstance(var, Var) and step == 1:
+                stretch = Var(var.slot, extent, var.inner).index - index.offset
+                if stretch.within(var.extent):
+                    stretches[var] = stretch
+    return Rewriter(stretches)(read)

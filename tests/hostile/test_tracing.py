@@ -13,6 +13,7 @@ import compilebackend
 from compilebackend import pipeline
 from compilebackend.passes.diagnostics import CompilerWarning
 from compilebackend.passes.rewrites import partition
+from tests.checking import check
 from tests.fuzz.outcomes import assert_same_as_eager
 from tests.hostile.conftest import moved
 
@@ -332,6 +333,14 @@ def test_an_operator_raises_though_its_result_is_dropped(name, training):
     for fn in (DROPPED[name], compiled):
         with pytest.raises((IndexError, RuntimeError)):
             fn(x, torch.tensor([0, 1, 2, 9]))
+
+
+def test_lookups_that_are_read_whole_are_not_stored():
+    def fn(wide, narrow, ids):
+        return torch.cat([F.pad(wide[ids], (1, 2)), narrow[ids]], 1).sum(0), wide[ids].t().flatten().exp()
+
+    (seen,) = check(fn, torch.randn(9, 20), torch.randn(9, 5), torch.randint(9, (30,)))
+    assert seen.program.listing.count("empty_cpu(") == 2
 
 
 def test_a_custom_operator_that_lends_only_its_shape_is_checked():
