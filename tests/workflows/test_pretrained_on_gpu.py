@@ -55,7 +55,9 @@ def generate(model, prompt):
 
 def test_distilgpt2_trains_and_generates_like_eager(cuda, seen):
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(cuda)
-    eager = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16, n_layer=LAYERS)
+    # On a GPU, transformers would otherwise replace layers with kernels that it downloads.
+    options = {"dtype": torch.bfloat16, "n_layer": LAYERS, "use_kernels": False}
+    eager = transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
     model = copy.deepcopy(eager.to(cuda))
     model.forward = torch.compile(model.forward, backend="cb", mode="reduce-overhead")
 
