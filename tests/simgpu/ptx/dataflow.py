@@ -1,7 +1,6 @@
 """What flows where: the products that ptxas may contract, and the loads that each access depends on."""
 
-import random
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -29,24 +28,26 @@ def _flow(statement: Statement) -> tuple[list[str], list[str]]:
     return _names(statement.operands[:results]), _names((*statement.operands[results:], statement.guard))
 
 
-def contracted(module: Module, chance: random.Random) -> Iterator[Statement]:
-    """Fuses a `mul` into an `add` or `sub` of its basic block, if neither has a rounding mode.
+def _loose(statement: Statement, *names: str) -> bool:
+    """Whether it is one of these, on floating-point numbers, with no rounding mode."""
+    opcode = statement.opcode
+    return opcode[0] in names and opcode[-1] in _FLOATS and opcode[1:-1] in ((), ("ftz",))
 
-    ptxas does so where the product has no other use. Where it has, it is free to, so chance decides.
-    """
+
+def contracted(module: Module) -> Iterator[Statement]:
+    """Fuses a `mul` into the sums of its basic block, if only sums use it. So does ptxas, by its output."""
     flows = [_flow(statement) for statement in module.statements]
-    uses = Counter(name for _, read in flows for name in read)
-    shared_too = chance.random() < 0.5
+    others = (read for each, (_, read) in zip(module.statements, flows) if not _loose(each, "add", "sub"))
+    rounded = {name for read in others for name in read}
     products: dict[str, tuple[int, Statement]] = {}
     written: dict[str, int] = {}
     for index, (statement, (results, _)) in enumerate(zip(module.statements, flows)):
         name, *modifiers = statement.opcode
-        loose = modifiers and modifiers[-1] in _FLOATS and modifiers[:-1] in ([], ["ftz"])
         if name in ("label", "bra"):
             products.clear()
-        elif loose and name == "mul" and not statement.guard and (shared_too or uses[results[0]] == 1):
+        elif _loose(statement, "mul") and not statement.guard and results[0] not in rounded:
             products[results[0]] = index, statement
-        elif loose and name in ("add", "sub"):
+        elif _loose(statement, "add", "sub"):
             for side in 1, 2:
                 at, product = products.get(statement.operands[side], (0, None))
                 if product is None or product.opcode[1:] != statement.opcode[1:]:

@@ -1,7 +1,6 @@
 """Encodes PTX as the operations of machine.h. Rare forms are spelled with common ones."""
 
 import functools
-import random
 import re
 import struct
 from collections.abc import Callable, Sequence
@@ -35,12 +34,10 @@ class Code(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def lower(text: str, contract: bool, seed: int) -> Code:
+def lower(text: str, contract: bool) -> Code:
     module = parse(text)
     if contract:
-        module.statements = list(
-            dataflow.contracted(module, random.Random(f"{seed} {len(module.statements)}"))
-        )
+        module.statements = list(dataflow.contracted(module))
     return _Encoder(module).code()
 
 

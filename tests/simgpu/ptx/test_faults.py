@@ -148,7 +148,7 @@ def run_ptx(body, *tensors, contract=True):
 }}"""
     addresses = [each.data_ptr() for each in tensors]
     pointers = [machine.Pointer(f"p{i}", i, range(at, at + 256)) for i, at in enumerate(addresses)]
-    call = machine.Call(lower.lower(text, contract, 0), (1, 1, 1), 64, 256, addresses)
+    call = machine.Call(lower.lower(text, contract), (1, 1, 1), 64, 256, addresses)
     machine.run(call, pointers, lambda _: range(0), 0)
     return tensors[0]
 
@@ -189,6 +189,8 @@ def test_only_arithmetic_without_a_rounding_mode_is_contracted():
         for terms, sign in ("%r4, %r3", 1), ("%r3, %r4", -1):
             body = f"mul{mode}.f32 %r4, %r1, %r2; sub.f32 %r8, {terms};"
             assert computed(body, a, b, a * b, contract=contract).equal(sign * expected)
+    also_compared = "mul.f32 %r4, %r1, %r2; max.f32 %r5, %r4, %r4; sub.f32 %r8, %r4, %r5;"
+    assert not computed(also_compared, a, b).any()
 
 
 @pytest.mark.parametrize(

@@ -237,7 +237,7 @@ def test_inductor(dtype, simulator):
             torch.zeros_like(x).index_add(0, index, x),
             x[index] // 0.25,
             F.max_pool2d(x[None], 3),
-            torch.bucketize(x, torch.arange(-2.0, 2, device="cuda")),
+            torch.bucketize(x[0], torch.arange(-2.0, 2, device="cuda")),
         )
 
     inputs = torch.randn(70, 200), torch.randint(-2, 3, (50000,))
