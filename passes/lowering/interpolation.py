@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -178,7 +179,7 @@ def _shares(cx: Builder, axis: Axis, slack: Size) -> tuple[Array, Array]:
     def weight(at: list[Index]) -> Expr:
         output = firsts.at(at[:1]) + at[1]
         taps = [(place.eq(at[0]), weight) for place, weight in axis.taps(output)]
-        used = functools.reduce(Expr.__or__, [hits for hits, _ in taps]) & (output < axis.outputs)
+        used = functools.reduce(operator.or_, [hits for hits, _ in taps]) & (output < axis.outputs)
         return where(used, f.total([where(hits, weight, 0) for hits, weight in taps]), math.nan)
 
     return firsts, cx.compute([axis.inputs, count], axis.scale.dtype, weight)

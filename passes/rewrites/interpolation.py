@@ -75,9 +75,9 @@ def _as_one_operator(mode: str, exact: OpOverload, x: Tensor, *args: Any, **kwar
     has_tangent = not x.is_inference() and torch._unpack_dual(x, 0)[1] is not None
     if kwargs or has_tangent or x.dim() != 2 + int(exact._opname[-2]):
         return NotImplemented
-    size, aligned, *factors = [args[0], False, *args[1:]] if mode.startswith("nearest") else args
-    factors = factors[0] if factors and isinstance(factors[0], (list, tuple)) else factors
-    factors = [*factors, *[None] * (x.dim() - 2 - len(factors))]
+    size, aligned, *rest = [args[0], False, *args[1:]] if mode.startswith("nearest") else args
+    given = rest[0] if rest and isinstance(rest[0], (list, tuple)) else rest
+    factors = [*given, *[None] * (x.dim() - 2 - len(given))]
     size = size or upsample_compute_output_size(x.shape, None, factors)
     kind = x.device.type
     if has_kernel(exact, f"Autocast{kind.upper()}") and torch.is_autocast_enabled(kind):

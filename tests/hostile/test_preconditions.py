@@ -127,6 +127,10 @@ def test_the_gradient_of_elu(agree_also):
     agree_also(lambda x: (F.elu(x, 0.5), F.selu(x * 2)), (torch.randn(9, requires_grad=True),))
 
 
+def test_one_hot_of_transposed_labels_is_contiguous():
+    check(lambda x: F.one_hot(x, 3).view(-1), torch.randint(3, (4, 5)).T, fallbacks=("_assert_async",))
+
+
 def test_margin_losses_of_symbolic_sizes():
     fn = lambda x, y: F.multi_margin_loss(x, y[:, 0]) + F.multilabel_margin_loss(x, y)
     left = ("multilabel_margin_loss_forward", "multilabel_margin_loss_backward")
