@@ -13,7 +13,6 @@ transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.long
 
 NAME = "distilbert/distilgpt2"
-LAYERS = 2 if SIMULATED else 6  # of 6
 STEPS, NEW_TOKENS, PROMPT = 3, 8, 4
 # The model continues what it has just learnt. Logits in bfloat16 are a quarter apart, so on a text that it
 # is unsure of, rounding would choose the token.
@@ -27,7 +26,7 @@ def replays():
 def train(model, ids):
     """The losses, and the graphs that each step replayed."""
     torch.manual_seed(0)
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=2e-4)
     losses, replayed = [], []
     for _ in range(STEPS):
         before = replays()
@@ -56,20 +55,19 @@ def generate(model, prompt):
 def test_distilgpt2_trains_and_generates_like_eager(cuda, seen):
     ids = transformers.AutoTokenizer.from_pretrained(NAME)(TEXT, return_tensors="pt").input_ids.to(cuda)
     # On a GPU, transformers would otherwise replace layers with kernels that it downloads.
-    options = {"dtype": torch.bfloat16, "n_layer": LAYERS, "use_kernels": False}
-    eager = transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
+    eager = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.bfloat16, use_kernels=False)
     model = copy.deepcopy(eager.to(cuda))
     model.forward = torch.compile(model.forward, backend="cb", mode="reduce-overhead")
 
     (losses, replayed), (expected, _) = train(model, ids), train(eager, ids)
-    print(f"{LAYERS} layers: losses {losses}, eager's {expected}, replays {replayed}")
+    print(f"losses {losses}, eager's {expected}, replays {replayed}")
     assert losses == pytest.approx(expected, rel=0.02, abs=0.05) and losses[-1] < losses[0]
     assert replayed[-1] >= 2, "the forward and the backward replay"
     trained, before = len(seen), replays()
 
     tokens, expected = (generate(each, ids[:, :PROMPT]).tolist() for each in (model, eager))
     print(f"tokens {tokens}, eager's {expected}, replays {replays() - before}")
-    assert tokens == expected and len(tokens) == NEW_TOKENS
+    assert tokens == expected and len(tokens) == NEW_TOKENS and len(set(tokens)) > NEW_TOKENS // 2
     assert replays() - before >= NEW_TOKENS // 2
     for graphs in seen[:trained], seen[trained:]:
         assert any(kernel.device.type == "cuda" for each in graphs for kernel in each.kernels)
