@@ -74,7 +74,8 @@ def _wrap_once(owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
 def _replace_python_kernels() -> None:
     """Torch decomposes these operators before any backend sees them, and not quite into what eager does."""
     one_hot = lambda *args, **kwargs: torch._decomp.decompositions.one_hot(*args, **kwargs).contiguous()
-    for op, ours in {**UPSAMPLING, **MARGIN_LOSSES, torch.ops.aten.one_hot.default: one_hot}.items():
+    kernels: dict[Any, Any] = {**UPSAMPLING, **MARGIN_LOSSES, torch.ops.aten.one_hot.default: one_hot}
+    for op, ours in kernels.items():
         for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
             if key in op.py_kernels:
                 op.py_kernels[key] = functools.partial(_ours_if_tracing, ours, op.py_kernels[key])
