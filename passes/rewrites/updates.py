@@ -93,7 +93,8 @@ def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
         return {torch._C._storage_address(x.elem) for x in here if isinstance(x, FunctionalTensor)}
 
     lists = [each for each in written if isinstance(each, (list, tuple))]
-    starts, changed = [0], set()
+    starts = [0]
+    changed: set[int] = set()
     for at in range(len(args[0])):
         if changed & memories(given.values(), at):
             starts.append(at)
