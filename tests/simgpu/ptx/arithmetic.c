@@ -57,6 +57,8 @@ INLINE u64 reversed(u64 a, int width) { u64 b = 0; while (width--) b = b << 1 | 
 FIELDS(u32, s32) FIELDS(u64, s64)
 SAME(shf_l_wrap, u32, ((u64)b << 32 | a) << (c & 31) >> 32) SAME(shf_r_wrap, u32, ((u64)b << 32 | a) >> (c & 31))
 SAME(shf_l_clamp, u32, ((u64)b << 32 | a) << MIN(c, 32) >> 32) SAME(shf_r_clamp, u32, ((u64)b << 32 | a) >> MIN(c, 32))
+SAME(szext_clamp, u32, field(a, 0, MIN(b, 32), 32, 0)) SAME(szext_wrap, u32, field(a, 0, b & 31, 32, 0))
+SAME(szext_clamp, s32, field(a, 0, MIN((u32)b, 32), 32, 1)) SAME(szext_wrap, s32, field(a, 0, b & 31, 32, 1))
 SAME(pack, u32, (a & ((1u << c) - 1)) | b << c)
 INLINE u32 pick(u32 a, u32 b, u32 choice) {
   u32 byte = (choice & 4 ? b : a) >> 8 * (choice & 3) & 255;
@@ -71,7 +73,7 @@ SAME(lop3, u32, TERM(0) | TERM(1) | TERM(2) | TERM(3) | TERM(4) | TERM(5) | TERM
 #define FLOATING(T, f) ORDERED(T) \
   SAME(add, T, a + b) SAME(sub, T, a - b) SAME(mul, T, a * b) SAME(fma, T, fma##f(a, b, c)) SAME(div, T, a / b) \
   SAME(rcp, T, 1 / a) SAME(sqrt, T, sqrt##f(a)) SAME(neg, T, -a) SAME(abs, T, fabs##f(a)) \
-  SAME(copysign, T, copysign##f(b, a)) SAME(rint, T, rint##f(a)) SAME(saturate, T, a > 0 ? MIN(a, 1) : 0) \
+  SAME(rint, T, rint##f(a)) SAME(saturate, T, a > 0 ? MIN(a, 1) : 0) \
   SAME(min, T, b != b || LESSER(f) ? a : b) SAME(max, T, a != a || LESSER(f) ? b : a) \
   SAME(min_NaN, T, a != a || LESSER(f) ? a : b) SAME(max_NaN, T, b != b || LESSER(f) ? b : a) \
   FROM(setp_equ, u32, T, !(a < b || a > b)) FROM(setp_ltu, u32, T, !(a >= b)) FROM(setp_leu, u32, T, !(a > b)) \
@@ -82,6 +84,7 @@ SAME(lop3, u32, TERM(0) | TERM(1) | TERM(2) | TERM(3) | TERM(4) | TERM(5) | TERM
   FROM(cvt_e5m2_satfinite, u32, T, encode(a, 8, 2, 0x7B)) FROM(cvt_f16_satfinite, u32, T, encode(a, 16, 10, 0x7BFF))
 FLOATING(f32, f) FLOATING(f64, )
 SAME(flush, f32, flush(a))
+MIXED(copysign_f32, u32, u32, u32, u32, b << 1 >> 1 | a >> 31 << 31) SAME(copysign, f64, copysign(b, a))
 
 /* Approximations. The error fills the bound of the PTX manual, less the final rounding. As in hardware it is a
    function of the input, and vanishes where that is trivial: the hash of 0 is 0. */

@@ -118,7 +118,7 @@ class _Encoder:
 
     def emit(self, name: str, *operands: Any, kind: int = PLAIN, offset: Any = 0, **more: int) -> Any:
         """Returns the first operand, which is usually the result."""
-        planes = [*map(self.plane, operands), 0, 0, 0, 0, 0, 0][:6]
+        planes = [*map(self.plane, operands), *[0] * (6 - len(operands))]
         rest = [more.get(key, 0) for key in ("size", "count", "flags", "loads")] if more else (0, 0, 0, 0)
         self.ops.append([native.operation(name), offset, kind, self.guard or 0, *planes, *rest])
         self.origins.append(self.statement)
@@ -146,6 +146,11 @@ class _Encoder:
                 self.arithmetic(name, (*modifiers, kind[:-2]), part, *each)
             if name != "setp":
                 self.emit("pack_u32", result, *parts, "16")
+        elif "relu" in modifiers:
+            self.arithmetic(name, _without(words, ("relu",)), result, *operands)
+            self.arithmetic("max", (kind,) if kind[0] == "s" else ("NaN", kind), result, result, "0")
+        elif name in ("min", "max") and len(operands) != 2:
+            raise LookupError("three operands")
         elif kind in _SMALL:
             if "ftz" in modifiers and kind == "f16":
                 raise LookupError("ftz")
@@ -226,6 +231,10 @@ class _Encoder:
             self.emit("pack_u32", result, *parts, str(_bits(to[:-2])))
             return
         (value,) = values
+        if "relu" in modifiers:
+            self.cvt(name, _without(words, ("relu",)), result, value)
+            self.arithmetic("max", ("NaN", to), result, result, "0")
+            return
         if to[0] in "su" and source[0] in "su" and not modifiers:
             self.extend(result, value, to if _bits(to) <= _bits(source) else source)
             return
@@ -301,13 +310,17 @@ class _Encoder:
     def ld(self, name: str, words: tuple[str, ...], results: Any, at: Address, _policy: str = "") -> None:
         (kind,) = _unhinted(words)
         results = (results,) if isinstance(results, str) else results
-        if at.base in self.module.parameters and not at.offset and len(results) == 1:
-            self.extend(results[0], at.base, kind if kind[0] == "s" else _raw(kind))
+        kind = kind if kind[0] == "s" else _raw(kind)
+        if at.base in self.module.parameters:
+            for i, result in enumerate(results):
+                shift = str(8 * at.offset + i * _bits(kind))
+                value = at.base if shift == "0" else self.new("shr_u64", at.base, shift, bits=64)
+                self.extend(result, value, kind)
             return
         self.access(f"ld_{_raw(kind)}", words, at, *results, count=len(results))
         for result in results:
-            if (kind[0] == "s" or self.bits.get(result) == 64) and self.bits[result] > _bits(_raw(kind)):
-                self.extend(result, result, kind if kind[0] == "s" else _raw(kind))
+            if (kind[0] == "s" or self.bits.get(result) == 64) and self.bits.get(result, 0) > _bits(kind):
+                self.extend(result, result, kind)
 
     def st(self, name: str, words: tuple[str, ...], at: Address, values: Any, _policy: str = "") -> None:
         values = (values,) if isinstance(values, str) else values

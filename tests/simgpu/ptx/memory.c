@@ -87,9 +87,6 @@ static int ordered(u32 time) {
   return known[time];
 }
 static void synchronise(const Op *op, char *address) {
-  if (op->flags & POLLS && ++polls > MAX_POLLS)
-    fail(op, 0, "a loop that polls memory does not end; a program cannot wait for one that has not run yet");
-  if (!(op->flags & (ACQUIRE | RELEASE))) return;
   if (event_count == event_room) events = realloc(events, (event_room = 2 * event_room + 64) * sizeof(Event));
   events[event_count++] = (Event){times, address, op->flags};
   times.now++;
@@ -160,6 +157,8 @@ INLINE u64 address_in(Plane *r, const Op *op, int l) {
 /* Where the bytes are on the host, once the access has been checked. */
 INLINE char *reach(const Op *op, int lane, u64 address, u32 size, int access, const void *value) {
   static char nowhere[32] __attribute__((aligned(16)));
+  if (op->flags & POLLS && ++polls > MAX_POLLS)
+    fail(op, 0, "a loop that polls memory does not end; a program cannot wait for one that has not run yet");
   u64 view = (address + (1ul << (TAG_SHIFT - 1))) >> TAG_SHIFT;
   if (view >= launch->view_count) view = UNTAGGED;
   address -= view << TAG_SHIFT;
@@ -181,7 +180,7 @@ INLINE char *reach(const Op *op, int lane, u64 address, u32 size, int access, co
   if (view == LOCAL) return warp->local + lane * v->size + offset;
   char *p = (char *)v->start + offset;
   if (view != MODULE) record(op, view, p, size, access, value);
-  if (op->flags & ATOMIC) synchronise(op, p);
+  if (op->flags & (ACQUIRE | RELEASE)) synchronise(op, p);
   return p;
 }
 

@@ -79,7 +79,7 @@ def test_conversions_round_as_eager():
 def operators(x, y, out):
     i = tl.arange(0, 512)
     a, b = tl.load(x + i), tl.load(y + i)
-    results = a + b, a - b, a * b, tl.maximum(a, b), tl.abs(a), tl.where(a < b, a, -b)
+    results = a + b, a - b, a * b, tl.maximum(tl.minimum(a, b), 0), tl.abs(a), tl.where(a < b, a, -b)
     if a.dtype.is_int():
         results += a // b, a % b, a // 7, a >> (b & 7), (a << 3) ^ (~b | 5)
     for row in tl.static_range(len(results)):
@@ -96,7 +96,7 @@ def test_operators(name):
     else:
         a, b = (torch.randint(-(2**62), 2**62, (2, 512)) >> torch.randint(62, (2, 512))).to("cuda", dtype)
         b = torch.where((b == 0) | (b + 1 == 0), 3, b)
-    expected = [a + b, a - b, a * b, a.maximum(b), a.abs(), torch.where(a < b, a, -b)]
+    expected = [a + b, a - b, a * b, a.minimum(b).clamp(min=0), a.abs(), torch.where(a < b, a, -b)]
     if not dtype.is_floating_point:
         quotients = [a.div(divisor, rounding_mode="trunc") for divisor in (b, 7)]
         expected += [quotients[0], a.fmod(b), quotients[1], a >> (b & 7), (a << 3) ^ (~b | 5)]
