@@ -41,7 +41,7 @@ _FUSED = """
 def partition(
     joint: GraphModule, inputs: Any, *, fused_rng: bool = False, **details: Any
 ) -> tuple[GraphModule, GraphModule]:
-    protected = read_by_eager(joint.graph)
+    protected = read_by_eager(joint.graph, details["num_fwd_outputs"])
     _drop_aliases(joint.graph)
     merge_duplicates(joint.graph)
     if fused_rng:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites import fused_attention  # noqa: F401  defines the cb:: operators
@@ -21,24 +22,27 @@ _CHECKPOINTED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMP
 def memory(node: Any) -> int | None:
     """The same number for all the nodes that share a storage."""
     fake = node.meta.get("val") if isinstance(node, Node) else None
-    strided = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
-    return fake.untyped_storage()._cdata if strided else None
+    if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
+        return None
+    return fake.untyped_storage()._cdata
 
 
-def read_by_eager(joint: Graph) -> set[int | None]:
+def read_by_eager(joint: Graph, first_gradient: int) -> set[int | None]:
     """The memory that eager's backward reads, and the user therefore has to leave alone until then.
 
-    What `as_strided` reaches counts too, since it may lie outside the tensor that a copy would hold.
+    What it passes on counts too, since a jagged tensor is known by the identity of its offsets. So does what
+    `as_strided` reaches, which may lie outside the tensor that a copy would hold.
     """
-    found: set[int | None] = {None}
-    for node in joint.nodes:
-        in_backward = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-        in_backward = in_backward and node.target is not torch.ops.cb.attention_backward.default
-        if (
-            in_backward
-            or node.meta.get("recompute") in _CHECKPOINTED
-            or node.target is aten.as_strided.default
-        ):
+    results = tree_leaves(joint.output_node().args)
+    found: set[int | None] = {None, *map(memory, results[first_gradient:])}
+    in_forward = set(results[:first_gradient])
+    for node in reversed(joint.nodes):
+        # The nodes of an `autograd.Function` have no tag.
+        tag = node.meta.get("partitioner_tag", "forward" if node in in_forward or node.op == "output" else "")
+        if "forward" in tag and node.op != "output":
+            in_forward.update(node.all_input_nodes)
+        reads = "forward" not in tag and node.target is not torch.ops.cb.attention_backward.default
+        if reads or node.meta.get("recompute") in _CHECKPOINTED or node.target is aten.as_strided.default:
             found.update(map(memory, node.all_input_nodes))
     return found
 

@@ -110,9 +110,22 @@ def test_whatever_eagers_backward_does_not_read_may_change(device, unnoticed, dy
     torch.testing.assert_close(gradients(second, compiled), gradients(first, first))
 
 
-def test_what_eagers_backward_reads_is_not_copied():
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        return grad * w, (grad * x).sum(0)
+
+
+@pytest.mark.parametrize("scale", [torch.mul, Scale.apply])
+def test_what_eagers_backward_reads_is_not_copied(scale):
     x, w = leaves("cpu", torch.float32, (16, 32), (32,))
-    forward, _ = check(lambda x, w: (x * w).tanh(), x, w)
+    forward, _ = check(lambda x, w: scale(x, w).tanh(), x, w)
     assert len({buffer for kernel in forward.kernels for buffer in kernel.writes}) == 1
 
 
