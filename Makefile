@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 JOBS ?= auto
 # Further requirements, such as torch==2.14.1.
 PINS ?=
-TESTS ?= tests
+TESTS ?= tests benchmarks/tests
 
 .PHONY: demo test test-long test-operators test-fuzz test-versions lint
 

@@ -7,15 +7,15 @@ import sys
 import torch
 
 import compilebackend
+from benchmarks.suites import SUITES
 from compilebackend.tools.bench.compare import compare, progress_bar
 from compilebackend.tools.bench.contenders import choose
-from compilebackend.tools.bench.results import duration
-from compilebackend.tools.bench.workloads import select
+from compilebackend.tools.text import duration
 
 
 def main(size: str = "small") -> int:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    (workload,) = select(["llama_forward"])
+    (workload,) = SUITES.select(["llama_forward"])
     case = workload.case(size, device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     before = compilebackend.stats()["kernels"]
     with progress_bar("demo") as progress:

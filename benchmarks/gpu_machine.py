@@ -1,4 +1,4 @@
-"""Runs the CUDA tests and the benchmarks on a GPU machine that has only torch, Triton and pytest.
+"""Runs the CUDA tests and the benchmarks on a GPU machine that has only torch, Triton, rich and pytest.
 
 It needs no network and installs nothing. Each stage stops within ten minutes, and leaves STAGE.log, and for
 a benchmark STAGE.json and STAGE.png, in the output folder.
@@ -21,9 +21,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks.suites import SUITES
 from compilebackend.tools.bench.command import save
-from compilebackend.tools.bench.results import Comparison, summary
-from compilebackend.tools.bench.workloads import select
+from compilebackend.tools.bench.results import Record, figures_table, geomeans
 
 ROOT = Path(__file__).resolve().parent.parent
 STAGE_SECONDS = 540  # leaves a minute to start and to write the results
@@ -110,25 +110,25 @@ def run_tests(runner: Runner, paths: Sequence[str]) -> None:
     on_cuda = [f for f in files if any(word in (ROOT / f).read_text() for word in ("cuda", "device"))]
     if not importlib.util.find_spec("llvmlite"):
         on_cuda = [file for file in on_cuda if not file.startswith("tests/cpu_kernels")]
-    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "benchmarks.cuda_only"]
+    pytest = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "tests.cuda_only"]
     with ThreadPoolExecutor(min(TEST_PROCESSES, os.cpu_count() or 1)) as pool:
         list(pool.map(lambda file: runner.run(file, [*pytest, file], (0, NO_TESTS)), on_cuda))
 
 
 def run_benchmarks(runner: Runner, stage: Stage, extra: Sequence[str]) -> None:
-    comparisons: list[Comparison] = []
+    records: list[Record] = []
     chart = runner.log.with_suffix(".png") if importlib.util.find_spec("matplotlib") else None
-    for workload in select(stage.workloads):
+    for workload in SUITES.select(stage.workloads):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "result.json")
             options = ["--device", "cuda", "--json", str(path), *stage.options, *extra]
             runner.run(workload.name, ["-m", "benchmarks.speed", workload.name, *options])
             if path.exists():
                 found = json.loads(path.read_text())
-                comparisons += map(Comparison.from_dict, found["workloads"])
-                save(comparisons, found["setup"], runner.log.with_suffix(".json"), chart)
-    if comparisons:
-        runner.say(summary(comparisons))
+                records += found["workloads"]
+                save(records, found["setup"], runner.log.with_suffix(".json"), chart)
+    if records:
+        runner.say(figures_table("geomean", geomeans(records)))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

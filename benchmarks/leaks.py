@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from benchmarks.suites import SUITES
 from compilebackend.tools.bench.compare import progress_bar
 from compilebackend.tools.bench.contenders import CONTENDERS
-from compilebackend.tools.bench.results import table
-from compilebackend.tools.bench.workloads import select
+from compilebackend.tools.text import table
 
 CALLS = 10_000
 SETTLING_CALLS = 200  # allocators, Dynamo and CUDA graphs reach their steady state well within these
@@ -55,7 +55,7 @@ def main() -> int:
     parser.add_argument("--calls", type=int, default=CALLS)
     args = parser.parse_args()
     try:
-        workloads = select(args.workloads)
+        workloads = SUITES.select(args.workloads)
     except ValueError as problem:
         parser.error(str(problem))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -2,7 +2,7 @@
 
 Both are counted by one rule, from the outside. Nothing here is a time. The exit status is 1 if cb moves or
 holds more than 1.05 times Inductor's bytes on a workload, or more than Inductor in geomean, or if a binary
-breaks a rule of `benchmarks.binaries`.
+breaks a rule of `tests.triton_kernels.binaries`.
 """
 
 # ruff: noqa: E402  the simulated device has to be in place before torch is imported
@@ -25,15 +25,16 @@ from unittest import mock
 import torch
 import torch._inductor.config
 
-from benchmarks.binaries import ARCHITECTURE, broken_rules
+from benchmarks.suites import SUITES
 from compilebackend import pipeline
 from compilebackend.passes.lowering import padding
 from compilebackend.tools.bench.cases import Case, bytes_of
 from compilebackend.tools.bench.compare import progress_bar
 from compilebackend.tools.bench.contenders import CONTENDERS, Contender
-from compilebackend.tools.bench.results import amount, table
-from compilebackend.tools.bench.workloads import SIZES, Workload, select
+from compilebackend.tools.bench.suites import SIZES, Workload
+from compilebackend.tools.text import amount, table
 from compilebackend.triton_kernels.offline import compile_offline
+from tests.triton_kernels.binaries import ARCHITECTURE, broken_rules
 
 LIBRARY = re.compile(r"_?(add|badd|b)?mm(_activation)?|(add)?mv|dot|\w*convolution\w*|\w*attention\w*")
 LIMIT = 1.05
@@ -41,6 +42,7 @@ LIMIT = 1.05
 CB = Contender("cb", options={"cudagraphs": 0, "cache": 0})
 # Inductor decides both by timing, which the simulated device cannot do. So cb does not pad either.
 UNTIMED = {"shape_padding": False, "triton.autotune_pointwise": False}
+LAUNCHES = ("generated_launches", "library_launches")
 RATIOS = ("generated_launches", "bytes", "peak_bytes")
 
 
@@ -104,18 +106,11 @@ def report(results: dict[str, dict[str, Any]]) -> tuple[str, list[str]]:
     missed = []
     for name, found in results.items():
         pair = found["cb"], found["inductor"]
-        row = [
-            name,
-            *(
-                " / ".join(str(each[f"{kind}_launches"]) for each in pair)
-                for kind in ("generated", "library")
-            ),
-        ]
+        row = [name, *(" / ".join(str(each[key]) for each in pair) for key in LAUNCHES)]
         for key in RATIOS[1:]:
             row += [" / ".join(amount(each[key]) for each in pair), f"{ratio(found, key):.3f}"]
-            missed += [f"{name}: {key} is {ratio(found, key):.3f} of Inductor's"] * (
-                ratio(found, key) > LIMIT
-            )
+            if ratio(found, key) > LIMIT:
+                missed.append(f"{name}: {key} is {ratio(found, key):.3f} of Inductor's")
         rows.append(row)
         missed += [f"{name}: {each['name']} {rule}" for each in found["binaries"] for rule in each["broken"]]
     launches, moved, peak = (
@@ -144,7 +139,7 @@ def main() -> int:
     )
     args = parser.parse_args()
     try:
-        workloads = select(args.workloads)
+        workloads = SUITES.select(args.workloads)
         earlier = json.loads(args.reuse.read_text()) if args.reuse else {}
     except (ValueError, OSError) as problem:
         parser.error(str(problem))

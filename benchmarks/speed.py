@@ -1,16 +1,9 @@
-"""Times eager, Inductor and cb side by side: `cb bench`, for a checkout that is not installed."""
+"""`cb bench` with the suites of this folder too, also in a checkout that is not installed."""
 
-from __future__ import annotations
-
-import argparse
 import sys
 
-from compilebackend.tools.bench import command
+from benchmarks.suites import SUITES
+from compilebackend.tools import cli
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    command.add_arguments(parser)
-    try:
-        sys.exit(command.main(parser.parse_args()))
-    except ValueError as problem:
-        parser.error(str(problem))
+    sys.exit(cli.main(["bench", *sys.argv[1:]], SUITES))

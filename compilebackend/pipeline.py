@@ -77,7 +77,7 @@ def compile_region(region: Region, settings: Settings) -> Compiled:
             program = _write(graph, artifacts, region, capture)
         dump.written(program, region, graph)
         if settings.verify:
-            from compilebackend.tools.verify import verified
+            from compilebackend.verify.checking import verified
 
             write = lambda watched: write_program(watched, artifacts, region.doubts)
             program = verified(program, stages, graph, write, settings.dump)

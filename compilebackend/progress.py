@@ -7,8 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from typing import TextIO
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -19,7 +18,6 @@ PATIENCE_SECONDS = 3.0  # a shorter compile shows nothing
 REFRESH_SECONDS = 0.25
 PAUSE_SECONDS = 1.0  # compiles this close together, as at graph breaks, are one wait to the user
 
-_ERASE = "\r\x1b[K"
 _ACTIVITIES = {
     "backend": "tracing to ATen",
     "lower": "lowering",
@@ -30,50 +28,71 @@ _ACTIVITIES = {
 }
 
 
+def _is_terminal() -> bool:
+    with contextlib.suppress(AttributeError, ValueError):  # it is missing or closed
+        return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+    return False
+
+
+@contextlib.contextmanager
+def status_line() -> Iterator[Callable[[str], object]]:
+    """Yields a function that rewrites one line of a terminal, which is erased at the end."""
+    if not _is_terminal():
+        yield lambda text: None
+        return
+    from rich import console, control, live, text
+
+    terminal = console.Console(file=sys.stderr, force_terminal=True, force_jupyter=False)
+    with live.Live(
+        console=terminal, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+    ) as line:
+        terminal.show_cursor()  # a process that gets killed would leave it hidden
+
+        def show(words: str) -> None:
+            line.update(text.Text(words, no_wrap=True, overflow="crop"), refresh=True)
+            terminal.control(control.Control.move_to_column(0))  # so that a warning starts on the left
+
+        yield show
+
+
 class _Line:
     """Drawn by a thread of its own, which lives only while some compile holds the line."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._finished = threading.Lock(), threading.Event()
         self._holders: set[object] = set()
-        self._finished = threading.Event()
-        self._painter: threading.Thread | None = None
         self._began = self._ended = float("-inf")
 
-    def hold(self, holder: object, terminal: TextIO) -> None:
+    def hold(self, holder: object, settings: Settings) -> None:
+        if settings.log or not _is_terminal():
+            return
         with self._lock:
-            self._holders.add(holder)
-            if self._painter is None:
+            if not self._holders:
                 if time.monotonic() - self._ended > PAUSE_SECONDS:
                     self._began = time.monotonic()
-                self._finished = threading.Event()
-                arguments = terminal, self._finished
-                painter = threading.Thread(
-                    target=self._paint, args=arguments, name="cb progress", daemon=True
-                )
-                painter.start()
-                self._painter = painter
+                self._finished.clear()
+                self._painter = threading.Thread(target=self._paint, name="cb progress", daemon=True)
+                self._painter.start()
+            self._holders.add(holder)
 
     def release(self, holder: object) -> None:
         with self._lock:
+            is_last = self._holders == {holder}
             self._holders.discard(holder)
-            if self._painter is not None and not self._holders:
-                painter, self._painter, self._ended = self._painter, None, time.monotonic()
+            if is_last:
+                self._ended = time.monotonic()
                 self._finished.set()
-                painter.join()
+                self._painter.join()
 
-    def _paint(self, terminal: TextIO, finished: threading.Event) -> None:
-        drawn = False
-        with contextlib.suppress(OSError, ValueError):  # the terminal has gone away
-            while not finished.wait(REFRESH_SECONDS):
-                if (elapsed := time.monotonic() - self._began) >= PATIENCE_SECONDS:
-                    stage = next(iter(diagnostics.stages[-1:]), "tracing Python")
-                    text = f"cb: compiling for {elapsed:.0f} s, {_ACTIVITIES.get(stage, stage)}"
-                    # The cursor goes back, so that a warning starts on the left.
-                    print(_ERASE + text, end="\r", file=terminal, flush=True)
-                    drawn = True
-            if drawn:
-                print(_ERASE, end="", file=terminal, flush=True)
+    def _paint(self) -> None:
+        if self._finished.wait(max(self._began + PATIENCE_SECONDS - time.monotonic(), REFRESH_SECONDS)):
+            return
+        # The terminal may go away, and a checkout that is not installed may lack rich.
+        with contextlib.suppress(OSError, ValueError, ImportError), status_line() as show:
+            while not self._finished.wait(REFRESH_SECONDS):
+                stage = next(iter(diagnostics.stages[-1:]), "tracing Python")
+                elapsed = time.monotonic() - self._began
+                show(f"cb: compiling for {elapsed:.0f} s, {_ACTIVITIES.get(stage, stage)}")
 
 
 _line = _Line()
@@ -83,8 +102,7 @@ _line = _Line()
 def showing(settings: Settings) -> Iterator[None]:
     holder = object()
     try:
-        if terminal := _terminal(settings):
-            _line.hold(holder, terminal)
+        _line.hold(holder, settings)
         yield
     finally:
         _line.release(holder)
@@ -92,21 +110,12 @@ def showing(settings: Settings) -> Iterator[None]:
 
 def show_while_dynamo_traces(settings: Settings) -> None:
     """Which takes longer than all that follows it. Call it from within the trace."""
-    if terminal := _terminal(settings):
-        callbacks = torch._dynamo.callback_handler
-        if _dynamo_finished not in callbacks.end_callbacks:  # `torch.compiler.reset()` removes it
-            callbacks.register_end_callback(_dynamo_finished)
-        _line.hold(_dynamo_finished, terminal)
+    callbacks = torch._dynamo.callback_handler
+    # `torch.compiler.reset()` removes the callback.
+    if _is_terminal() and _dynamo_finished not in callbacks.end_callbacks:
+        callbacks.register_end_callback(_dynamo_finished)
+    _line.hold(_dynamo_finished, settings)
 
 
 def _dynamo_finished(details: object) -> None:
     _line.release(_dynamo_finished)
-
-
-def _terminal(settings: Settings) -> TextIO | None:
-    """None for a file or a pipe, and while the log is being printed."""
-    try:
-        interactive = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
-    except (AttributeError, ValueError):  # it is missing or closed
-        return None
-    return sys.stderr if interactive and not settings.log else None

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from compilebackend.passes.ir.kernels import short_name
+from compilebackend.passes.ir.printing import short_name
 from compilebackend.passes.ir.values import NARROW_FLOATS, Expr, const
 
 _SIGNATURES = {

@@ -12,15 +12,15 @@ import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
-from compilebackend.dump import listings, standalone
+from compilebackend.dump import standalone
 from compilebackend.passes import diagnostics
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
+from compilebackend.passes.ir.printing import graph_text
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.steps import Graph, Stage
 from compilebackend.passes.lowering.symbolic import Symbols
 from compilebackend.passes.schedule.fuse import RefusedFusion
-from compilebackend.program.literals import comment
 from compilebackend.program.program import Program
 from compilebackend.regions import Region
 
@@ -53,11 +53,11 @@ class Dump:
         self._write("1_traced.txt", lambda: module.print_readable(False, include_stride=True))
 
     def lowered(self, graph: Graph[Stage]) -> None:
-        self._write("2_lowered.txt", lambda: listings.graph_text(graph))
+        self._write("2_lowered.txt", lambda: graph_text(graph, origins=True))
 
     def scheduled(self, graph: Graph[Kernel], refusals: list[RefusedFusion]) -> None:
-        notes = (comment(listings.refusal_text(each)) + "\n" for each in refusals)
-        self._write("3_scheduled.txt", lambda: listings.graph_text(graph) + "".join(notes))
+        notes = (f"# {a.operator} and {b.operator} stay apart: {why.value}\n" for a, b, why in refusals)
+        self._write("3_scheduled.txt", lambda: graph_text(graph, origins=True) + "".join(notes))
 
     def built(self, artifacts: Mapping[Kernel, Any]) -> None:
         if not self._folder:

@@ -40,6 +40,5 @@ def demonstrate(call: Callable[[list[Any]], Sequence[Any]], make_inputs: Callabl
         results = call([each.fill_(1) if is_whole(each) else each for each in make_inputs()])
     for position, each in enumerate(results):
         is_tensor = isinstance(each, torch.Tensor)
-        print(
-            f"result {position}:", f"{each.dtype} {list(each.shape)} on {each.device}" if is_tensor else each
-        )
+        shown = f"{each.dtype} {list(each.shape)} on {each.device}" if is_tensor else each
+        print(f"result {position}: {shown}")

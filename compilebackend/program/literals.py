@@ -25,11 +25,6 @@ _BINDINGS = {
 }
 
 
-def comment(text: str) -> str:
-    """A line break in the user's text would end the comment."""
-    return "# " + "".join(c if c.isprintable() else " " for c in text).rstrip()
-
-
 def tuple_of(items: Sequence[str]) -> str:
     return f"({', '.join(items)}{',' * (len(items) == 1)})"
 

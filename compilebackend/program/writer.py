@@ -15,6 +15,7 @@ from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Origin
+from compilebackend.passes.ir.printing import comment
 from compilebackend.passes.ir.steps import (
     CONTROL_FLOW,
     Binding,
@@ -28,7 +29,7 @@ from compilebackend.passes.ir.steps import (
 )
 from compilebackend.passes.rewrites.editing import starts_collective
 from compilebackend.program import runtime
-from compilebackend.program.literals import Literals, comment, sizes_of, tuple_of
+from compilebackend.program.literals import Literals, sizes_of, tuple_of
 from compilebackend.program.memory import Block, plan_memory
 from compilebackend.program.program import Loadable, Program
 

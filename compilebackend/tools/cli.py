@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from compilebackend.cache.store import Store
 from compilebackend.settings import read_settings
-from compilebackend.tools.bench import command as bench
+from compilebackend.tools.text import amount
+
+if TYPE_CHECKING:
+    from compilebackend.tools.bench.suites import Suites
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Exits with 2 for bad input."""
-    args = _parser().parse_args(argv)
+def main(argv: Sequence[str] | None = None, suites: Suites | None = None) -> int:
+    """Exits with 2 for bad input. `suites` replaces the built-in ones."""
+    args = _parser(suites).parse_args(argv)
     try:
         return args.run(args)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -27,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(suites: Suites | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("cb", description="Tools of the torch.compile backend cb.")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -37,22 +42,46 @@ def _parser() -> argparse.ArgumentParser:
     command("doctor", "check the installation, and say how to mend it").set_defaults(run=_doctor)
 
     explain = command("explain", "run a script, and show what cb made of all that it compiled")
-    explain.add_argument(
-        "--target", metavar="GPU", help="show the code for a GPU such as sm_90, present or not"
-    )
+    explain.add_argument("--target", metavar="GPU", help="show the code for this GPU, such as sm_90")
     explain.add_argument("--html", type=Path, metavar="PATH", help="write a page instead of the text")
     explain.add_argument("--json", type=Path, metavar="PATH", help="write JSON instead of the text")
     explain.add_argument("script", type=Path, help='it calls torch.compile(..., backend="cb")')
     explain.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     explain.set_defaults(run=_explain)
 
-    bench.add_arguments(benchmarks := command("bench", "time eager, Inductor and cb side by side"))
-    benchmarks.set_defaults(run=bench.main)
+    bench = command("bench", "time eager, Inductor and cb side by side")
+    bench.set_defaults(run=functools.partial(_bench, suites))
+    add = bench.add_argument
+    add("workloads", nargs="*", default=["fusion", "latency"], help="or suites; default: fusion and latency")
+    add("--list", action="store_true", help="list the suites, workloads and contenders")
+    add("--contenders", nargs="+", metavar="NAME", help="instead of the defaults; +NAME adds to them")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda if there is a GPU")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32, on a GPU bfloat16")
+    add("--size", choices=("tiny", "small", "large"), help="default: small, on a GPU large")
+    add("--dynamic", action="store_true", help="compile for symbolic sizes")
+    add("--cold", action="store_true", help="start with empty compiler caches")
+    add("--rounds", type=int, metavar="N", help="turns that each contender gets")
+    add("--json", type=Path, metavar="PATH", help="write the results here, after each workload")
+    add("--chart", type=Path, metavar="PATH", help="draw them here, as .png, .svg or .pdf")
 
     cache = command("cache", "show or clear the disk cache")
     cache.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
     cache.set_defaults(run=_cache)
     return parser
+
+
+def _writable(path: Path | None) -> Path | None:
+    """Checked before minutes are spent, and absolute because a script may change the working folder."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise ValueError(f"cannot write {path}: it has to be a file in a folder that exists")
+    return path and path.absolute()
+
+
+def _bench(suites: Suites | None, args: argparse.Namespace) -> int:
+    args.json, args.chart = _writable(args.json), _writable(args.chart)
+    from compilebackend.tools.bench import command, workloads
+
+    return command.main(args, suites or workloads.SUITES)
 
 
 def _doctor(_args: argparse.Namespace) -> int:
@@ -67,16 +96,12 @@ def _doctor(_args: argparse.Namespace) -> int:
 
 
 def _explain(args: argparse.Namespace) -> int:
-    # All is checked first, since the script may run for long, and may change the working folder.
     read_settings()
     if not args.script.is_file():
         raise ValueError(f"there is no script {args.script}")
-    page, data = (path and path.absolute() for path in (args.html, args.json))
-    for path in filter(None, (page, data)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: it has to be a file in a folder that exists")
-        if path.exists() and path.samefile(args.script):
-            raise ValueError(f"{path} is the script, which the report would overwrite")
+    page, data = _writable(args.html), _writable(args.json)
+    if any(path and path.exists() and path.samefile(args.script) for path in (page, data)):
+        raise ValueError(f"the report would overwrite the script {args.script}")
     from compilebackend.tools.explain.script import explain_script
 
     report, status = explain_script(args.script.absolute(), args.arguments, args.target)
@@ -86,11 +111,8 @@ def _explain(args: argparse.Namespace) -> int:
         data.write_text(json.dumps(report.to_dict(), indent=1) + "\n")
     print(f"{report.title}: {report.summary}" if page or data else report)
     if not report.graphs and not status:
-        print(
-            'cb explain: cb compiled nothing. Does the script call what it compiles with backend="cb",'
-            " and in its own process? Child processes are not watched.",
-            file=sys.stderr,
-        )
+        question = 'Does the script call what it compiles with backend="cb", and in its own process?'
+        print(f"cb explain: cb compiled nothing. {question}", file=sys.stderr)
         return 1
     return status
 
@@ -100,13 +122,13 @@ def _cache(args: argparse.Namespace) -> int:
     store = Store.at(settings.cache_dir)
     if args.action == "clear":
         removed = store.clear()
-        print(f"Removed {removed.entries} entries, {removed.bytes / 1e6:.1f} MB, from {store.folder}")
+        print(f"Removed {removed.entries} entries, {amount(removed.bytes)}, from {store.folder}")
         return 0
     usage = store.usage()
     total = sum(each.bytes for each in usage.values())
-    print(f"{store.folder}: {total / 1e6:.1f} MB of {store.limit / 1e6:.0f} MB")
+    print(f"{store.folder}: {amount(total)} of {amount(store.limit)}")
     for kind, each in usage.items():
-        print(f"  {kind:10}{each.entries:7} entries{each.bytes / 1e6:9.1f} MB")
+        print(f"  {kind:10}{each.entries:7} entries{amount(each.bytes):>12}")
     if problem := store.problem():
         print(f"The folder {problem}.")
     if not settings.cache:

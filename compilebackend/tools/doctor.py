@@ -40,9 +40,7 @@ def examine() -> Iterator[Finding]:
     try:
         import torch
     except (ImportError, OSError) as error:
-        yield Finding(
-            "FAIL", "import", f"torch does not load: {error}", "pip install --force-reinstall torch"
-        )
+        yield Finding("FAIL", "import", f"torch does not load: {error}", "reinstall torch with pip")
         return
     devices = ["cpu"]
     if torch.cuda.is_available():
@@ -51,12 +49,8 @@ def examine() -> Iterator[Finding]:
             devices += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     else:
         yield _package("triton", needed=False)
-        built_for_gpus = torch.version.cuda or torch.version.hip
-        cause = (
-            "torch finds none; if there is one, check its driver"
-            if built_for_gpus
-            else "this torch is for CPUs"
-        )
+        has_gpu_code = torch.version.cuda or torch.version.hip
+        cause = "torch finds none; if there is one, check its driver" if has_gpu_code else "torch is for CPUs"
         yield Finding("note", "gpu", cause)
     if any(each.verdict == "FAIL" for each in basics):
         yield Finding("note", "self-check", "skipped until the above is mended")
@@ -90,11 +84,8 @@ def _package(name: str, needed: bool = True) -> Finding:
 
 
 def _c_compiler() -> Finding:
-    compiler = shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")
-    if not compiler:
-        return Finding(
-            "FAIL", "C compiler", "none, and Triton builds its launcher with one", "install gcc, or set CC"
-        )
+    if not (compiler := shutil.which(os.environ.get("CC") or "gcc") or shutil.which("clang")):
+        return Finding("FAIL", "C compiler", "Triton's launcher needs one", "install gcc, or set CC")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         remedy = "install Python's headers (python3-dev on Debian)"
         return Finding("FAIL", "C compiler", "Python.h is missing, and Triton's launcher includes it", remedy)
@@ -115,17 +106,11 @@ def _settings() -> Iterator[Finding]:
         yield Finding("FAIL", "settings", str(error), "correct or unset that variable")
         return
     given = [f"{name}={os.environ[name]}" for name in known if os.environ.get(name)]
-    yield Finding(
-        "ok", "settings", f"{' '.join(given)}, and otherwise the defaults" if given else "the defaults"
-    )
-    if settings.dump:
-        nearest = next(
-            each for each in (settings.dump.absolute(), *settings.dump.absolute().parents) if each.exists()
-        )
+    yield Finding("ok", "settings", " ".join(given) + ", and otherwise " * bool(given) + "the defaults")
+    if dump := settings.dump and settings.dump.absolute():
+        nearest = next(filter(Path.exists, (dump, *dump.parents)))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            yield Finding(
-                "note", "settings", f"cannot write to {settings.dump}", "set CB_DUMP to another folder"
-            )
+            yield Finding("note", "settings", f"cannot write to {dump}", "set CB_DUMP to another folder")
     store = Store.at(settings.cache_dir)
     if settings.cache and (problem := store.problem()):
         remedy = "set CB_CACHE_DIR to a folder that only you can write"
@@ -169,10 +154,8 @@ def _train_briefly(device: str) -> str:
         return (torch.nn.functional.gelu(x).softmax(-1) * x).sum()
 
     options = {"strict": True, "cache": False, "cudagraphs": "strict", "verify": False, "dump": None}
-    compiled, replays = (
-        torch.compile(loss, backend="cb", fullgraph=True, dynamic=False, options=options),
-        stats()["replays"],
-    )
+    compiled = torch.compile(loss, backend="cb", fullgraph=True, dynamic=False, options=options)
+    replays = stats()["replays"]
     with pipeline.observing() as seen:
         for step in range(4):  # enough to warm up, capture and replay
             x = torch.linspace(-3, step, 4 * 40, device=device).view(4, 40).requires_grad_()

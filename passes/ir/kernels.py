@@ -9,16 +9,13 @@ import torch
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import Atom, Div, Index, Indirect, Mod, symbols_in
+from compilebackend.passes.ir.index import symbols_in
 from compilebackend.passes.ir.nests import Nest, Origin
-from compilebackend.passes.ir.sizes import Size, Symbol
+from compilebackend.passes.ir.printing import kernel_text
+from compilebackend.passes.ir.sizes import Symbol
 from compilebackend.passes.ir.values import Expr
 
 _MINOR = "add sub mul div neg clone copy to_copy lift_fresh_copy full zeros ones scalar_tensor arange"
-
-
-def short_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,42 +82,4 @@ class Kernel:
     @functools.cached_property
     def text(self) -> str:
         """Kernels with equal text can share their code."""
-        params = [f"p{position}: *{short_name(dtype)}" for (_, dtype), position in self.pointers.items()]
-        params += [f"{name} ~ {s.hint} >= {s.lower}" for s, name in self.symbols.items()]
-        params += [f"{name}: {short_name(value.dtype)}" for value, name in self.scalars.items()]
-        return "\n".join([f"kernel({', '.join(params)})", *(self._nest_text(nest) for nest in self.nests)])
-
-    def _size(self, size: Size) -> str:
-        return sizes.render(size, self.symbols)
-
-    def _nest_text(self, nest: Nest) -> str:
-        names: dict[Expr, str] = {}
-
-        def atom(part: Atom) -> str:
-            if isinstance(part, (Div, Mod)):
-                return f"(({index(part.of)}) {'//' if isinstance(part, Div) else '%'} {self._size(part.by)})"
-            return names[part.value] if isinstance(part, Indirect) else repr(part)
-
-        def index(form: Index) -> str:
-            return form.render(atom, self._size)
-
-        loops = ", ".join(f"{var} < {self._size(var.extent)}" for var in nest.outer + nest.inner)
-        lines = [f"  for {loops or 'once'}{f' in {nest.parts} parts' if nest.parts else ''}:"]
-        for value in nest.values:
-            words = [names[arg] for arg in value.args]
-            if value.op == "load":
-                words.insert(0, f"p{self.pointer(value.buffer)}[{index(value.index)}]")
-            elif value.indices:
-                words.append(index(value.index))
-            elif value.attr is not None:
-                words.append(self.scalars.get(value) or str(value.attr))
-            names[value] = f"v{len(names)}"
-            lines.append(f"    {names[value]}: {short_name(value.dtype)} = {value.op} {', '.join(words)}")
-        for store in nest.stores:
-            notes = " each" * store.inner + " scattered" * store.scatters
-            notes += f" over p{self.pointer(store.buffer.donor)}" if store.buffer.donor else ""
-            notes += "" if store.mask is None else f" if {names[store.mask]}"
-            notes += f" by {self._size(store.buffer.strides[0])}" if store.mode == "partial" else ""
-            target = f"p{self.pointer(store.buffer)}[{index(store.index)}]"
-            lines.append(f"    {store.mode} {target}, {names[store.value]}{notes}")
-        return "\n".join(lines)
+        return kernel_text(self)

@@ -119,6 +119,10 @@ class Call:
         return [leaf.array.buffer for leaf in leaves((self.args, self.kwargs)) if isinstance(leaf, Strided)]
 
     @property
+    def origins(self) -> tuple[Origin, ...]:
+        return (self.origin, *self.absorbed)
+
+    @property
     def produces(self) -> list[Buffer]:
         return [leaf for leaf in leaves(self.results) if isinstance(leaf, Buffer)]
 

@@ -1,27 +1,20 @@
-import argparse
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from benchmarks import demo, gpu_machine, leaks
-from compilebackend.tools.bench import command
+from compilebackend.tools import cli
 from compilebackend.tools.bench.cases import Step, bytes_of, tensors_in
-from compilebackend.tools.bench.contenders import CONTENDERS, choose
+from compilebackend.tools.bench.contenders import choose
 from compilebackend.tools.bench.models import Config, Transformer
-from compilebackend.tools.bench.workloads import SUITES, select
-from tests.conftest import SIMULATED
+from compilebackend.tools.bench.workloads import SUITES
 
 BUILT_IN = [suite for suite in SUITES if suite != "libraries"]
 
 
 def bench(*words):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command.main(parser.parse_args(map(str, words)))
+    return cli.main(["bench", *map(str, words)])
 
 
 def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path, capsys):
@@ -46,13 +39,13 @@ def test_it_prints_a_table_and_writes_json_and_a_chart(tmp_path, capsys):
         (["--contenders", "tvm"], "no contender 'tvm'; valid ones are eager"),
         (["--device", "cpu", "--contenders", "cb:graphs"], "needs a GPU"),
         (["--rounds", 0], "at least 1"),
-        (["--json", "no/such/folder/a.json"], "there is no such folder"),
+        (["--json", "no/such/folder/a.json"], "a folder that exists"),
         (["--chart", "a.txt"], "valid suffixes"),
     ],
 )
-def test_bad_input_is_named_before_any_work(words, message):
-    with pytest.raises(ValueError, match=message):
-        bench(*words)
+def test_bad_input_is_named_before_any_work(words, message, capsys):
+    assert bench(*words) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_a_plus_adds_to_the_default_contenders():
@@ -60,7 +53,7 @@ def test_a_plus_adds_to_the_default_contenders():
     assert names == ["eager", "inductor", "cb", "inductor:freezing"]
 
 
-@pytest.mark.parametrize("workload", select(BUILT_IN), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", SUITES.select(BUILT_IN), ids=lambda workload: workload.name)
 def test_every_workload_gives_finite_results(workload):
     case = workload.case("tiny", torch.device("cpu"), torch.float32)
     outputs, gradients = Step(case)()
@@ -68,7 +61,7 @@ def test_every_workload_gives_finite_results(workload):
     assert bool(gradients) == case.trains
 
 
-@pytest.mark.parametrize("workload", select(["fusion"]), ids=lambda workload: workload.name)
+@pytest.mark.parametrize("workload", SUITES.select(["fusion"]), ids=lambda workload: workload.name)
 def test_large_fused_kernels_outgrow_the_l2_cache(workload):
     case = workload.case("large", torch.device("meta"), torch.bfloat16)
     assert bytes_of(case.tensors + tensors_in(case.fn(*case.args))) >= 256e6
@@ -92,60 +85,3 @@ def test_a_training_step_with_dropout_is_scored_under_both_random_streams(tmp_pa
         "cb",
         "cb:fused-rng",
     ]
-
-
-def test_the_demo_prints_times_error_and_kernels(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert not demo.main("tiny")
-    lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
-    assert {"eager", "cb"} <= lines.keys() and int(lines["kernels"]) > 0
-    assert float(lines["error"].split()[0]) < 1e-5
-
-
-def test_ten_thousand_calls_leak_nothing_and_a_leak_would_show():
-    (workload,) = select(["policy_mlp"])
-    step, kept = CONTENDERS["cb"].step(workload.case("tiny", torch.device("cpu"), torch.float32)), []
-    with torch.no_grad():
-        assert not leaks.leaking(leaks.growth(step))
-        assert "objects" in leaks.leaking(leaks.growth(lambda: kept.append(step()), 1000))
-
-
-def test_a_checkout_is_found_by_name_without_being_installed():
-    script = """import importlib.metadata as m
-print(*(each.value for each in m.entry_points(group="torch_dynamo_backends", name="cb")))"""
-    with gpu_machine.as_if_installed() as environment:
-        # Without the checkout itself, where an editable install leaves its metadata.
-        environment["PYTHONPATH"] = environment["PYTHONPATH"].split(os.pathsep)[1]
-        found = subprocess.check_output(
-            [sys.executable, "-S", "-c", script], env=environment, cwd="/", text=True
-        )
-    assert found.split() == ["compilebackend.backend:backend"]
-
-
-def test_a_stage_stops_at_its_deadline_and_keeps_the_output(tmp_path):
-    runner = gpu_machine.Runner(tmp_path / "stage.log", dict(os.environ), seconds=3)
-    runner.run("fails", ["-S", "-c", "raise SystemExit(3)"])
-    runner.run("hangs", ["-S", "-c", "import time; print('so far'); time.sleep(600)"])
-    runner.run("late", ["-S", "-c", "pass"])
-    assert [failure.split(",")[0] for failure in runner.failures] == [
-        "fails: exit status 3",
-        "hangs: stopped",
-        "late: not started",
-    ]
-    assert "so far" in runner.log.read_text()
-
-
-def test_the_stages_cover_every_built_in_workload():
-    staged = {workload for stage in gpu_machine.STAGES.values() for workload in select(stage.workloads)}
-    assert staged == set(select(BUILT_IN))
-
-
-@pytest.mark.long
-def test_a_stage_runs_on_a_machine_without_llvmlite(cuda, tmp_path, monkeypatch):
-    simulate = "from tests import simgpu; simgpu.install()" * SIMULATED
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules['llvmlite'] = None\n{simulate}")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    options = ["--only", "tiny_pointwise", "--contenders", "cb", "--rounds", "2"]
-    assert not gpu_machine.main(["latency", str(tmp_path), *options])
-    assert json.loads((tmp_path / "latency.json").read_text())["geomeans"]["cb"]["workloads"] == 1
-    assert "latency: passed" in (tmp_path / "latency.log").read_text()

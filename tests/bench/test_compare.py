@@ -13,7 +13,8 @@ from compilebackend.tools.bench.accuracy import relative_error
 from compilebackend.tools.bench.cases import Case, Step
 from compilebackend.tools.bench.compare import compare
 from compilebackend.tools.bench.contenders import CONTENDERS, RIVALS, Contender, choose
-from compilebackend.tools.bench.results import Comparison, Result, amount, duration, geomeans
+from compilebackend.tools.bench.results import Comparison, Result, geomeans
+from compilebackend.tools.text import amount, duration, table
 
 CPU = torch.device("cpu")
 
@@ -156,11 +157,10 @@ def test_speedups_pair_the_rounds_and_take_the_faster_inductor():
     results = {name: Result(seconds=seconds) for name, seconds in times.items()}
     found = Comparison("w", "forward", "a machine", results | {"cb:x": Result("wrong", math.inf)}, 100, 100.0)
     assert (found.speedup("cb"), found.speedup("cb", RIVALS), found.speedup("cb:x")) == (4, 1.5, None)
-    assert found.bandwidth_share("cb") == 0.5 and results["cb"].spread == 0.5
-    assert geomeans([found, found])["cb"]["speedup_over_inductor"] == pytest.approx(1.5)
-    assert "not timed" in str(found) and "cb:x: wrong" in str(found) and "launches" not in str(found)
-    again = Comparison.from_dict(json.loads(json.dumps(found.to_dict(), allow_nan=False)))
-    assert again.results["cb"] == results["cb"]
+    assert found.to_dict()["results"]["cb"]["bandwidth_share"] == 0.5 and results["cb"].spread == 0.5
+    assert geomeans([found.to_dict()] * 2)["cb"]["speedup_over_inductor"] == pytest.approx(1.5)
+    assert "cb:x: not timed, wrong" in str(found) and "launches" not in str(found)
+    assert json.loads(json.dumps(found.to_dict(), allow_nan=False)) == found.to_dict()
 
 
 def test_numbers_have_three_digits_and_a_unit():
@@ -171,3 +171,8 @@ def test_numbers_have_three_digits_and_a_unit():
         "12.0 s",
     ]
     assert amount(123_456_789) == "123 MB"
+
+
+def test_a_table_is_aligned_plain_text_without_its_empty_columns():
+    rows = [["", "time", "none"], ["  [b]cb:x:", "1 s", ""], ["  eager", "100 ms", ""]]
+    assert table(rows).splitlines() == ["              time", "  [b]cb:x:     1 s", "  eager     100 ms"]

@@ -1,7 +1,3 @@
-import json
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -37,14 +33,3 @@ def test_sampled_bytes_are_those_that_a_full_run_touches(simulator, fn):
     assert sampled.stored == exact.stored
     # What is broadcast counts each time that it is asked for, up to the size of its allocation.
     assert 0.95 * exact.loaded <= sampled.loaded <= exact.loaded + args[1].nbytes
-
-
-@pytest.mark.long
-def test_the_report_counts_both_compilers_by_one_rule(simulator, tmp_path):
-    command = [sys.executable, "-m", "benchmarks.plans", "add_layernorm", "--json", tmp_path / "plans.json"]
-    assert "No GPU ran" in subprocess.check_output(command, text=True)
-    found = json.loads((tmp_path / "plans.json").read_text())["add_layernorm"]
-    least = 2 * (3 * 4096 * 768 + 2 * 768)
-    assert [(found[name]["bytes"], found[name]["peak_bytes"]) for name in ("cb", "inductor")] == [
-        (least, least)
-    ] * 2

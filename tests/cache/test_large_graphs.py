@@ -5,10 +5,10 @@ import sys
 import pytest
 import torch
 
-from benchmarks.compile_scaling import SHAPES, region_of
 from compilebackend.cache.regions import region_key
 from compilebackend.pipeline import compile_region
 from compilebackend.settings import Settings
+from tests.cache.large_graphs import SHAPES, region_of
 
 
 @pytest.mark.parametrize("shape", SHAPES)

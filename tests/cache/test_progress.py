@@ -14,6 +14,7 @@ from compilebackend.passes import diagnostics
 from tests.cache.restarts import restart, store
 
 PATIENCE_SECONDS = 60
+UP_AND_ERASE = "\x1b[1A\x1b[2K"
 
 
 class Terminal(io.StringIO):
@@ -62,8 +63,8 @@ def test_a_long_compile_shows_its_stages_and_erases_them(attach, monkeypatch):
     slow = torch.compiler.allow_in_graph(lambda x: (terminal.wait_for("tracing Python"), x + 1)[1])
     before_scheduling(monkeypatch, lambda: terminal.wait_for("fusing"))
     restart(lambda x: slow(x), torch.randn(4, requires_grad=True))
-    assert "cb: compiling for" in terminal.getvalue() and "\n" not in terminal.getvalue()
-    assert terminal.getvalue().endswith("\r\x1b[K") and is_clean()
+    assert "cb: compiling for" in terminal.getvalue()
+    assert terminal.getvalue().count("\n") == 1 and terminal.getvalue().endswith(UP_AND_ERASE) and is_clean()
 
 
 def test_a_short_compile_shows_nothing(attach, monkeypatch):

@@ -13,7 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 
 from compilebackend import devices, pipeline
 from compilebackend.passes.ir.sizes import hint
-from compilebackend.tools.reference import as_declared
+from compilebackend.verify.reference import as_declared
 from tests.fuzz.direct import OPTIONS, Recording
 from tests.fuzz.oracle import Oracle
 from tests.fuzz.outcomes import Difference, differences, observe

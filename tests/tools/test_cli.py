@@ -34,7 +34,7 @@ def test_explain_runs_a_script_as_python_would(script, capsys):
     before = sys.argv[:], sys.path[:]
     assert main(["explain", str(script), "--html", "mine"]) == 0
     printed = capsys.readouterr().out
-    assert "arguments: ['--html', 'mine']" in printed and "kernel cb_sin_add (8.0 kB)" in printed
+    assert "arguments: ['--html', 'mine']" in printed and "kernel cb_sin_add (8.00 kB)" in printed
     assert (sys.argv, sys.path) == before
 
 
@@ -130,7 +130,7 @@ def test_the_doctor_notices_a_wrong_result(monkeypatch, capsys):
 def test_the_command_starts_without_torch():
     command = [sys.executable, "-X", "importtime", "-m", "compilebackend", "cache"]
     finished = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert " MB of " in finished.stdout and "| torch\n" not in finished.stderr.replace("  ", "")
+    assert "B of " in finished.stdout and "| torch\n" not in finished.stderr.replace("  ", "")
 
 
 def test_a_script_cannot_hide_facts_from_the_report(script, capsys):

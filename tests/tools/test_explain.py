@@ -35,7 +35,7 @@ def test_each_step_has_its_operators_lines_bytes_and_code():
     (graph,) = report.to_dict()["graphs"]
     assert graph["refused_fusions"] and graph["cuda_graphs"] is None and "def call" in graph["program"]
     text = str(report)
-    for fact in (first["name"], first["lines"][0], "262.1 kB", last["reason"], "Not fused", "for i0 < 32768"):
+    for fact in (first["name"], first["lines"][0], "262 kB", last["reason"], "Not fused", "for i0 < 32768"):
         assert fact in text
     assert json.loads(json.dumps(report.to_dict())) == report.to_dict()
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from compilebackend import stats
 from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.ir import values
-from compilebackend.tools.reference import Excerpt
+from compilebackend.verify.reference import Excerpt
 from tests.fuzz.planting import planted
 
 

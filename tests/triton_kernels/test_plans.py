@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from benchmarks.binaries import broken_rules
 from compilebackend.triton_kernels.gpu import NAMED
 from compilebackend.triton_kernels.offline import compile_offline
 from tests.checking import check
+from tests.triton_kernels.binaries import broken_rules
 
 
 def half(*shape):

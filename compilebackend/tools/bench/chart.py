@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from compilebackend.tools.bench.results import Comparison, geomeans
+from compilebackend.tools.bench.results import Record, geomeans
 
 try:
     from matplotlib.figure import Figure
@@ -20,21 +20,20 @@ SHADES = {
 BAR_INCHES = 0.17
 
 
-def save_chart(comparisons: Sequence[Comparison], path: str | os.PathLike[str]) -> None:
-    means = geomeans(comparisons)
+def save_chart(records: Sequence[Record], path: str | os.PathLike[str]) -> None:
+    groups, means = [(record["name"], record["results"]) for record in records], geomeans(records)
+    if len(records) > 1:
+        groups.append(("geomean", {n: mean for n, mean in means.items() if all(n in g for _, g in groups)}))
     names = [name for name in means if name != "eager"]
-    rows = [(c.name, {name: c.speedup(name) for name in names if name in c.results}) for c in comparisons]
-    if len(rows) > 1:
-        everywhere = [name for name in names if all(name in c.results for c in comparisons)]
-        rows.append(("geomean", {name: means[name]["speedup_over_eager"] for name in everywhere}))
     shades = {compiler: iter(colours) for compiler, colours in SHADES.items()}
     colours = {name: next(shades[name.partition(":")[0]]) for name in names}
 
-    height = sum(len(speedups) + 1 for _, speedups in rows)
+    height = sum(len(group.keys() - {"eager"}) + 1 for _, group in groups)
     figure = Figure(figsize=(8, 1.6 + BAR_INCHES * height), dpi=150, layout="constrained")
     axes = figure.subplots()
     line, centres, legend = 0, [], {}
-    for _, speedups in rows:
+    for _, group in groups:
+        speedups = {name: group[name]["speedup_over_eager"] for name in names if name in group}
         centres.append(line + (len(speedups) - 1) / 2)
         for name, speedup in speedups.items():
             legend[name] = bar = axes.barh(line, speedup or 0, 0.9, color=colours[name], zorder=2)
@@ -43,10 +42,10 @@ def save_chart(comparisons: Sequence[Comparison], path: str | os.PathLike[str]) 
             line += 1
         line += 1
     axes.axvline(1, color="0.3", linewidth=0.8, linestyle="--", zorder=1)
-    axes.set_yticks(centres, [label for label, _ in rows])
+    axes.set_yticks(centres, [label for label, _ in groups])
     axes.set_ylim(line - 1, -1)
     axes.set_xlabel("speedup over eager (longer is faster)")
-    axes.set_title(comparisons[0].hardware, fontsize=10, loc="left")
+    axes.set_title(records[0]["hardware"], fontsize=10, loc="left")
     axes.margins(x=0.08)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import shutil
-import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
+from compilebackend.progress import status_line
 from compilebackend.tools.bench import meters
 from compilebackend.tools.bench.accuracy import Judge
 from compilebackend.tools.bench.cases import Case, Step, bytes_of
@@ -45,12 +44,9 @@ def compare(
         progress(0, "computing the reference")
         judge = Judge(case)
         _import_dynamo()
-        if (
-            judge.is_random
-            and CONTENDERS["cb"] in contenders
-            and CONTENDERS["cb:fused-rng"] not in contenders
-        ):
-            contenders = [*contenders, CONTENDERS["cb:fused-rng"]]
+        fused = CONTENDERS["cb:fused-rng"]
+        if judge.is_random and CONTENDERS["cb"] in contenders and fused not in contenders:
+            contenders = [*contenders, fused]
         results = {contender.name: Result() for contender in contenders}
         steps: dict[str, Step] = {}
         for position, contender in enumerate(contenders):
@@ -66,8 +62,12 @@ def compare(
         least = _least_bytes(case, judge)
         del judge
 
-        for done in _time_in_turns(steps, results, rounds, device):
-            progress((len(contenders) + done) / (len(contenders) + 1), "timing")
+        calls = [(key, step, _calls_per_round(step, device)) for key, step in steps.items()]
+        for number in range(rounds):
+            progress((len(contenders) + number / rounds) / (len(contenders) + 1), "timing")
+            for key, step, count in calls:
+                results[key].seconds.append(meters.seconds_per_call(step, count, device))
+            calls = calls[1:] + calls[:1]  # each round starts with another contender
         for key, step in steps.items():  # last, since a profiler can leave launches slower
             if device.type == "cuda":
                 results[key].launches = meters.gpu_launches(step, device)
@@ -106,44 +106,20 @@ def _least_bytes(case: Case, judge: Judge) -> int | None:
     return once + (once + judge.gradient_bytes) * case.backward
 
 
-def _time_in_turns(
-    steps: dict[str, Step], results: dict[str, Result], rounds: int, device: torch.device
-) -> Iterator[float]:
-    """Yields the share that is done. Each round starts with another contender."""
-    calls = {}
-    for name, step in steps.items():
-        calls[name] = 1
-        while (seconds := meters.seconds_per_call(step, calls[name], device)) * calls[
-            name
-        ] < ROUND_SECONDS / 4:
-            calls[name] *= 4
-        calls[name] = max(round(ROUND_SECONDS / seconds), 1)
-    order = list(steps)
-    for number in range(rounds):
-        yield number / rounds
-        for name in order:
-            results[name].seconds.append(meters.seconds_per_call(steps[name], calls[name], device))
-        order = order[1:] + order[:1]
+def _calls_per_round(step: Step, device: torch.device) -> int:
+    calls = 1
+    while (seconds := meters.seconds_per_call(step, calls, device)) * calls < ROUND_SECONDS / 4:
+        calls *= 4
+    return max(round(ROUND_SECONDS / seconds), 1)
 
 
 @contextlib.contextmanager
 def progress_bar(label: str, position: int = 0, count: int = 1) -> Iterator[Progress]:
-    """For one of `count` comparisons. It shows on a terminal only, and leaves no trace."""
-
-    def show(text: str) -> None:
-        if sys.stderr.isatty():
-            print(
-                f"\r\033[K{text[: shutil.get_terminal_size().columns - 1]}",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+    """For one of `count` comparisons."""
 
     def progress(share: float, text: str) -> None:
         done = (position + share) / count
         show(f"[{'#' * round(done * BAR_WIDTH):.<{BAR_WIDTH}}] {done:4.0%}  {label}: {text}")
 
-    try:
+    with status_line() as show:
         yield progress
-    finally:
-        show("")

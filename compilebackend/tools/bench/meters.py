@@ -21,17 +21,13 @@ COPY_REPEATS = 5
 
 def seconds_per_call(step: Callable[[], Any], calls: int, device: torch.device) -> float:
     """By the host's clock, so that the time to launch counts wherever the device has to wait for it."""
-    _wait(device)
+    wait = torch.get_device_module(device).synchronize
+    wait(device)
     start = time.perf_counter()
     for _ in range(calls):
         step()
-    _wait(device)
+    wait(device)
     return (time.perf_counter() - start) / calls
-
-
-def _wait(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 @functools.cache
@@ -48,8 +44,7 @@ def _events(step: Callable[[], Any], device: torch.device) -> list[Any]:
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * on_gpu
     with profile(activities=activities, profile_memory=not on_gpu) as recording:
-        step()
-        _wait(device)
+        seconds_per_call(step, 1, device)
     return sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
 
 

@@ -167,3 +167,17 @@ class WithLoss(nn.Module):
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(self.model(x).flatten(0, -2).float(), labels.flatten())
+
+
+class OneOutput(nn.Module):
+    """The "last_hidden_state", "logits" or "loss" of a model of transformers, with dropout off."""
+
+    def __init__(self, model: nn.Module, output: str) -> None:
+        super().__init__()
+        self.model, self.output = model.eval(), output
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.output == "last_hidden_state":
+            return self.model(x).last_hidden_state
+        labels = x if self.output == "loss" else None
+        return getattr(self.model(x, labels=labels, use_cache=False), self.output)

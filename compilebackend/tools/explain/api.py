@@ -34,18 +34,19 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     """
     if not callable(function):
         raise TypeError(f"explain needs a function or a module, not {type(function).__name__}")
-    watch = Watch(kwargs.pop("target") if isinstance(kwargs.get("target"), str) else None)
+    target = kwargs.pop("target") if isinstance(kwargs.get("target"), str) else None
     original = getattr(function, "_orig_mod", function)
     compiled = function if _keeps_its_options(function) else torch.compile(original, backend=backend)
+    report = Report(getattr(original, "__name__", type(original).__name__), target)
     torch.compiler.reset()
     try:
-        with watch.watching(), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        with watching(report), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
             compiled(*args, **kwargs)
-            if not watch.has_graphs:
-                diagnostics.warn_once(__name__, _NOTHING_COMPILED)
-        return watch.report(getattr(original, "__name__", type(original).__name__))
     finally:
         torch.compiler.reset()
+    if not report.graphs:
+        report.warnings.append(_NOTHING_COMPILED)
+    return report
 
 
 def _keeps_its_options(function: Any) -> bool:
@@ -54,64 +55,33 @@ def _keeps_its_options(function: Any) -> bool:
     return hasattr(inner, "get_compiler_config") and inner.get_compiler_config() is None
 
 
-class Watch:
-    def __init__(self, target: str | None) -> None:
-        if target is not None:
-            retarget.check_target(target)
-        self._target = target
-        self._compiled: list[pipeline.Compiled] = []
-        self._breaks: list[GraphBreak] = []
-        self._warnings: list[str] = []
-
-    @property
-    def has_graphs(self) -> bool:
-        return bool(self._compiled)
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        findings.clear()
-        with (
-            pipeline.observing() as self._compiled,
-            diagnostics.noting_warnings() as self._warnings,
-            _noting_breaks(self._breaks),
-        ):
-            yield
-
-    def report(self, name: str) -> Report:
-        fakes = [Fake(each.operator, each.description, each.snippet) for each in findings]
-        repeats = {str(each) for each in findings}
-        return Report(
-            name=name,
-            target=self._target,
-            graphs=[describe_graph(each, self._target) for each in self._compiled],
-            graph_breaks=list(dict.fromkeys(self._breaks)),
-            fakes=fakes,
-            warnings=[text for text in self._warnings if text not in repeats],
-        )
-
-
 @contextlib.contextmanager
-def _noting_breaks(noted: list[GraphBreak]) -> Iterator[None]:
-    """Dynamo lists the breaks that it resumes from, and only counts those that make it give up a frame."""
+def watching(report: Report) -> Iterator[None]:
+    """Fills the report with what is compiled meanwhile."""
+    if report.target is not None:
+        retarget.check_target(report.target)
+    findings.clear()
+    # Dynamo lists the breaks that it resumes from, and only counts those that make it give up a frame.
     dynamo = torch._dynamo.utils
-    known, before = (
-        {id(each): each for each in dynamo.graph_break_reasons},
-        Counter(dynamo.counters["unimplemented"]),
-    )
+    listed = {id(each): each for each in dynamo.graph_break_reasons}
+    earlier, given_up = len(listed), Counter(dynamo.counters["unimplemented"])
+    collect = lambda: listed.update((id(each), each) for each in dynamo.graph_break_reasons)
+    # After each compile, since a reset would empty Dynamo's list.
+    with pipeline.observing(after_each=collect) as compiled, diagnostics.noting_warnings() as warnings:
+        yield
+    collect()
+    breaks = [_located(each) for each in list(listed.values())[earlier:]]
+    breaks += [GraphBreak(_summary(text), "") for text in dynamo.counters["unimplemented"] - given_up]
+    report.graph_breaks.extend(dict.fromkeys(breaks))
+    report.fakes.extend(Fake(each.operator, each.description, each.snippet) for each in findings)
+    report.warnings.extend(text for text in warnings if text not in map(str, findings))
+    report.graphs.extend(describe_graph(each, report.target) for each in compiled)
 
-    def collect() -> None:
-        for each in [each for each in dynamo.graph_break_reasons if id(each) not in known]:
-            known[id(each)] = each
-            frames = [frame for frame in each.user_stack if not frame.filename.startswith(torch.__path__[0])]
-            lines = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in frames or each.user_stack]
-            noted.append(GraphBreak(_summary(each.reason), "".join(lines[-1:])))
 
-    try:
-        with pipeline.observing(after_each=collect):  # a reset would empty Dynamo's list
-            yield
-    finally:
-        collect()
-        noted += [GraphBreak(_summary(text), "") for text in dynamo.counters["unimplemented"] - before]
+def _located(found: Any) -> GraphBreak:
+    frames = [frame for frame in found.user_stack if not frame.filename.startswith(torch.__path__[0])]
+    lines = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in frames or found.user_stack]
+    return GraphBreak(_summary(found.reason), "".join(lines[-1:]))
 
 
 def _summary(message: str) -> str:

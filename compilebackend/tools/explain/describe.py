@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from compilebackend.dump.listings import origins_of
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.sizes import hint, product
@@ -68,13 +66,10 @@ def _code(kernel: Kernel, compiled: Compiled, target: str | None) -> tuple[str, 
     return getattr(compiled.artifacts.get(kernel), "source", resources.source), Binary(*fields(resources))
 
 
-def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
-    return tuple(text for text in dict.fromkeys(texts) if text)
-
-
 def _origins(step: Kernel | Call) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    origins = origins_of(step)
-    return _distinct(origin.operator for origin in origins), _distinct(origin.line for origin in origins)
+    """The distinct operators, and the distinct lines."""
+    operators, lines = (dict.fromkeys(filter(None, (each[at] for each in step.origins))) for at in (0, 1))
+    return tuple(operators), tuple(lines)
 
 
 def _kernel(kernel: Kernel, code: str, binary: Binary | None) -> Step:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from typing import Literal
 
+from compilebackend.tools.text import amount, counted
+
 # Generated code; matmul, convolution or attention; an operator left to ATen; arithmetic on Python numbers.
 Kind = Literal["kernel", "library", "aten", "python"]
 
@@ -22,7 +24,7 @@ class Binary:
 
     def __str__(self) -> str:
         launch = f"{counted(self.programs, 'program')} of {counted(self.warps, 'warp')}"
-        memory = f"{size_text(self.spilled_bytes)} spilled, {size_text(self.shared_bytes)} shared"
+        memory = f"{amount(self.spilled_bytes)} spilled, {amount(self.shared_bytes)} shared"
         return f"{launch}, {self.registers} registers, {memory}"
 
 
@@ -42,9 +44,8 @@ class Step:
     after: tuple[int, ...] = dataclasses.field(default=(), compare=False)  # the steps whose results it reads
 
     @property
-    def is_fused(self) -> bool:
-        """Whether its name may leave out some of its operators."""
-        return self.kind == "kernel" or len(self.operators) > 1
+    def label(self) -> str:
+        return {"aten": "ATen", "python": "Python"}.get(self.kind, self.kind)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +54,6 @@ class Refusal:
     second: str
     reason: str
     line: str
-
-    def __str__(self) -> str:
-        return f"{self.first} and {self.second}: {self.reason}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,26 +94,7 @@ class Fake:
     snippet: str
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
-
-
-def size_text(count: int) -> str:
-    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= scale:
-            return f"{count / scale:.1f} {unit}"
-    return f"{count} B"
-
-
 def totals_text(steps: list[Step]) -> str:
     nouns = {"kernel": "kernel", "library": "library call", "aten": "ATen call"}
     parts = [counted(sum(step.kind == kind for step in steps), noun) for kind, noun in nouns.items()]
-    return f"{', '.join(parts)}, {size_text(sum(step.bytes for step in steps))} moved"
-
-
-def repeats(steps: list[Step]) -> dict[Step, list[int]]:
-    """The positions of each distinct step. Thirty layers have the steps of one."""
-    found: dict[Step, list[int]] = {}
-    for position, step in enumerate(steps):
-        found.setdefault(step, []).append(position)
-    return found
+    return f"{', '.join(parts)}, {amount(sum(step.bytes for step in steps))} moved"

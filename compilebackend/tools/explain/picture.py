@@ -32,35 +32,20 @@ class Picture(NamedTuple):
 
 
 def draw(steps: list[Step]) -> Picture:
-    cells = _cells(steps)
-    boxes = [
-        Box(
-            at,
-            step,
-            GUTTER + column * (BOX_WIDTH + GUTTER),
-            ROW_GAP // 2 + row * (BOX_HEIGHT + ROW_GAP),
-            _label(step),
-        )
-        for at, (step, (row, column)) in enumerate(zip(steps, cells))
-    ]
+    """Each step takes the first row below its sources that has room, as nearly beneath them as it can."""
+    boxes: list[Box] = []
+    free: dict[int, list[int]] = {}  # the left edges of each row's empty places
+    for position, step in enumerate(steps):
+        sources = [boxes[source] for source in step.after]
+        y = max((box.y + BOX_HEIGHT + ROW_GAP for box in sources), default=ROW_GAP // 2)
+        while not free.setdefault(y, [GUTTER + column * (BOX_WIDTH + GUTTER) for column in range(COLUMNS)]):
+            y += BOX_HEIGHT + ROW_GAP
+        wanted = statistics.fmean(box.x for box in sources) if sources else 0
+        free[y].remove(x := min(free[y], key=lambda x: abs(x - wanted)))
+        boxes.append(Box(position, step, x, y, _label(step)))
     edges = [_edge(boxes[source], box) for box in boxes for source in box.step.after]
     width = max((box.x for box in boxes), default=0) + BOX_WIDTH + GUTTER
     return Picture(width, max((box.y for box in boxes), default=0) + BOX_HEIGHT + ROW_GAP // 2, boxes, edges)
-
-
-def _cells(steps: list[Step]) -> list[tuple[int, int]]:
-    """Each step takes the first row below its sources that has room, as nearly beneath them as it can."""
-    cells: list[tuple[int, int]] = []
-    free: dict[int, list[int]] = {}
-    for step in steps:
-        sources = [cells[source] for source in step.after]
-        row = max((row + 1 for row, _ in sources), default=0)
-        while not free.setdefault(row, list(range(COLUMNS))):
-            row += 1
-        wanted = statistics.fmean(column for _, column in sources) if sources else 0
-        free[row].remove(column := min(free[row], key=lambda column: abs(column - wanted)))
-        cells.append((row, column))
-    return cells
 
 
 def _label(step: Step) -> list[str]:

@@ -1,46 +1,52 @@
-"""The report, and its form as text."""
+"""The report, as text, as a page and as JSON."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from textwrap import indent
+from typing import Any, NamedTuple
 
-from compilebackend.tools.explain.facts import (
-    Fake,
-    Graph,
-    GraphBreak,
-    Step,
-    counted,
-    repeats,
-    size_text,
-    totals_text,
-)
+import jinja2
+
+from compilebackend.tools.explain import picture
+from compilebackend.tools.explain.facts import Fake, Graph, GraphBreak, Step, totals_text
+from compilebackend.tools.text import amount, counted
 
 MAX_POSITIONS = 4  # listed for a step that repeats
+
+
+class Entry(NamedTuple):
+    """One item of a report, in the text as on the page."""
+
+    head: str
+    details: Sequence[str] = ()
+    step: Step | None = None
+    positions: Sequence[int] = ()  # at which the step occurs
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
     name: str
     target: str | None
-    graphs: list[Graph]
-    graph_breaks: list[GraphBreak]
-    fakes: list[Fake]
-    warnings: list[str]
+    graphs: list[Graph] = dataclasses.field(default_factory=list)
+    graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
+    fakes: list[Fake] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Just what JSON can hold."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """One page that loads nothing else and runs no script."""
-        from compilebackend.tools.explain.page import page
-
-        Path(path).write_text(page(self), encoding="utf-8", errors="replace")
+        """One page that loads nothing else and runs no script. The user's names and source are escaped."""
+        source = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+        template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
+        page = template.render(report=self, picture=picture, amount=amount)
+        Path(path).write_text(page, encoding="utf-8", errors="replace")
 
     @property
     def title(self) -> str:
@@ -54,53 +60,43 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report on {self.title}: {self.summary}>"
 
+    def sections(self) -> list[tuple[str, list[Entry], Graph | None]]:
+        notes = {
+            "Graph breaks": [Entry(each.reason, [each.line]) for each in self.graph_breaks],
+            "Fake kernels": [Entry(f"{f.operator} {f.description}", [f.snippet]) for f in self.fakes],
+            "Warnings": [Entry(text) for text in self.warnings],
+        }
+        return [
+            *((f"Graph {at}, {graph}", list(_entries(graph)), graph) for at, graph in enumerate(self.graphs)),
+            *((title, entries, None) for title, entries in notes.items() if entries),
+        ]
+
     def __str__(self) -> str:
+        parts = [f"{self.title}: {self.summary}"]
+        for title, entries, _ in self.sections():
+            parts.append(f"\n{title}")
+            for head, details, step, _ in entries:
+                if not step or step.kind != "python":
+                    parts += [indent(head, "  "), *(indent(text, " " * 6) for text in details if text)]
+        kernels = {(s.name, s.loops): s for graph in self.graphs for s in graph.steps if s.kind == "kernel"}
+        for step in kernels.values():
+            code = step.code if step.binary else step.loops  # LLVM IR takes hundreds of lines to say the same
+            parts += [f"\nCode of {step.name}", indent(code.rstrip(), "  ")]
         # The user's text may hold escape sequences, which a terminal would obey.
-        return "\n".join(
-            "".join(c if c.isprintable() else " " for c in line).rstrip() for line in self._lines()
-        )
-
-    def _lines(self) -> Iterator[str]:
-        yield f"{self.title}: {self.summary}"
-        for number, graph in enumerate(self.graphs):
-            yield from _section(f"Graph {number}, {graph}", _graph_lines(graph))
-        breaks = (line for each in self.graph_breaks for line in _entry(each.reason, each.line))
-        yield from _section("Graph breaks", breaks)
-        fakes = (line for f in self.fakes for line in _entry(f"{f.operator} {f.description}", f.snippet))
-        yield from _section("Fake kernels", fakes)
-        yield from _section("Warnings", (line for text in self.warnings for line in text.splitlines()))
-        shown: dict[tuple[str, str], Step] = {}
-        for step in (step for graph in self.graphs for step in graph.steps if step.kind == "kernel"):
-            shown.setdefault((step.name, step.loops), step)
-        for step in shown.values():
-            # LLVM IR takes hundreds of lines to say the same.
-            yield from _section(
-                f"Code of {step.name}", iter((step.code if step.binary else step.loops).splitlines())
-            )
+        return "".join(c if c.isprintable() or c == "\n" else " " for c in "\n".join(parts))
 
 
-def _section(title: str, lines: Iterator[str]) -> list[str]:
-    body = [f"  {line}" for line in lines]
-    return ["", title, *body] if body else []
-
-
-def _entry(head: str, *details: str) -> list[str]:
-    return [head, *(f"    {line}" for detail in details for line in detail.splitlines())]
-
-
-def _graph_lines(graph: Graph) -> Iterator[str]:
-    for step, positions in repeats(graph.steps).items():
-        if step.kind == "python":
-            continue
+def _entries(graph: Graph) -> Iterator[Entry]:
+    repeats: dict[Step, list[int]] = {}  # thirty layers have the steps of one
+    for position, step in enumerate(graph.steps):
+        repeats.setdefault(step, []).append(position)
+    for step, positions in repeats.items():
         where = ", ".join(map(str, positions[:MAX_POSITIONS]))
         where += f", ... {len(positions)} in all" * (len(positions) > MAX_POSITIONS)
-        notes = [size_text(step.bytes), *["captured"] * step.captured]
-        head = f"[{where}] {'ATen' if step.kind == 'aten' else step.kind} {step.name} ({', '.join(notes)})"
-        operators = ", ".join(step.operators) if step.is_fused else ""
-        yield from _entry(head, step.reason, operators, str(step.binary or ""), *step.lines)
-    for refusal in graph.refused_fusions:
-        yield from _entry(f"Not fused: {refusal}", refusal.line)
-    if graph.cuda_graphs:
-        yield from _entry(
-            f"CUDA graphs: {graph.cuda_graphs}", *(f"left out: {s}" for s in graph.cuda_graphs.skips)
-        )
+        head = f"[{where}] {step.label} {step.name} ({amount(step.bytes)}{', captured' * step.captured})"
+        operators = ", ".join(step.operators) if step.kind == "kernel" or len(step.operators) > 1 else ""
+        yield Entry(head, [step.reason, operators, str(step.binary or ""), *step.lines], step, positions)
+    for each in graph.refused_fusions:
+        yield Entry(f"Not fused: {each.first} and {each.second}: {each.reason}", [each.line])
+    if capture := graph.cuda_graphs:
+        yield Entry(f"CUDA graphs: {capture}", [f"left out: {skip}" for skip in capture.skips])

@@ -10,7 +10,6 @@ import operator
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -54,7 +53,8 @@ def _moved(region: Region, gpu: torch.device) -> Region:
     module = GraphModule(region.module, copy.deepcopy(region.module.graph))
     graph, move = module.graph, functools.partial(tree_map, functools.partial(_on, gpu))
     examples = dict(zip(graph.find_nodes(op="placeholder"), region.inputs))
-    mode = detect_fake_mode(tree_leaves([node.meta.get("val") for node in graph.nodes]))
+    values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+    mode = next((each.fake_mode for each in values if isinstance(each, FakeTensor)), None)
     on_host: set[Node] = set()
     for node in graph.nodes:
         constant = operator.attrgetter(node.target)(module) if node.op == "get_attr" else None

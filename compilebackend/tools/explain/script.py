@@ -7,21 +7,21 @@ import sys
 import traceback
 from pathlib import Path
 
-from compilebackend.tools.explain.api import Watch
+from compilebackend.tools.explain.api import watching
 from compilebackend.tools.explain.report import Report
 
 
 def explain_script(script: Path, arguments: list[str], target: str | None) -> tuple[Report, int]:
     """With the script's exit status. A script that fails is reported as far as it got."""
-    watch, saved = Watch(target), (sys.argv, sys.path[:], sys.stdout, sys.stderr)
+    report, saved = Report(script.name, target), (sys.argv, sys.path[:], sys.stdout, sys.stderr)
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     try:
-        with watch.watching():
+        with watching(report):
             status = _run(script)
     finally:
         sys.argv, sys.path[:], sys.stdout, sys.stderr = saved
-    return watch.report(script.name), status
+    return report, status
 
 
 def _run(script: Path) -> int:

@@ -28,7 +28,7 @@ from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.steps import Call, Graph, Stage, Strided
 from compilebackend.passes.rewrites.editing import is_view
 from compilebackend.program.program import Boxed, Program
-from compilebackend.tools.reference import Excerpt, as_declared
+from compilebackend.verify.reference import Excerpt, as_declared
 
 _ORIGIN = Origin("python.verify", "")
 
@@ -76,7 +76,7 @@ class _Checker:
 
     def see(self, sighting: _Sighting, value: Any) -> None:
         node, excerpt = sighting.node, sighting.excerpt
-        with torch.no_grad(), torch._C._DisableAutocast():
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             if isinstance(value, Tensor) and node.op == "call_function":
                 value = value.to(node.meta["val"].dtype)  # half precision may be stored as float32
             if excerpt is not None:

@@ -1,4 +1,4 @@
-"""A pytest plugin that keeps only the tests that run on the CUDA device: `pytest -p benchmarks.cuda_only`."""
+"""A pytest plugin that keeps only the tests that run on the CUDA device: `pytest -p tests.cuda_only`."""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+"""`CB_VERIFY`: compares each kernel with ATen while a program runs."""
