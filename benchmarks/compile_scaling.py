@@ -10,10 +10,10 @@ import gc
 import time
 import tracemalloc
 
-from compilebackend.cache.regions import region_key
-from compilebackend.collector import full_collections_postponed
+from compilebackend.frontend.collector import full_collections_postponed
+from compilebackend.frontend.region_cache import region_key
+from compilebackend.passes.regions import Region
 from compilebackend.pipeline import compile_region
-from compilebackend.regions import Region
 from compilebackend.settings import Settings
 from tests.cache.large_graphs import SHAPES, region_of
 

@@ -27,13 +27,13 @@ import torch._inductor.config
 
 from benchmarks.suites import SUITES
 from compilebackend import pipeline
-from compilebackend.passes.lowering import padding
+from compilebackend.passes.lowering.ops import padding
 from compilebackend.tools.bench.cases import Case, bytes_of
 from compilebackend.tools.bench.compare import progress_bar
 from compilebackend.tools.bench.contenders import CONTENDERS, Contender
 from compilebackend.tools.bench.suites import SIZES, Workload
 from compilebackend.tools.text import amount, table
-from compilebackend.triton_kernels.offline import compile_offline
+from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.triton_kernels.binaries import ARCHITECTURE, broken_rules
 
 LIBRARY = re.compile(r"_?(add|badd|b)?mm(_activation)?|(add)?mv|dot|\w*convolution\w*|\w*attention\w*")

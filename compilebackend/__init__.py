@@ -13,7 +13,7 @@ __all__ = ["benchmark", "explain", "graphed", "stats"]
 _HOMES = {
     "benchmark": "compilebackend.tools.bench.api",
     "explain": "compilebackend.tools.explain.api",
-    "graphed": "compilebackend.cudagraphs.graphed",
+    "graphed": "compilebackend.cudagraphs.eager.graphed",
 }
 _COUNTERS = ("compiles", "kernels", "kernels_compiled", "aten_calls", "cache_hits", "captures", "replays")
 

@@ -15,25 +15,26 @@ from torch._functorch import config as functorch_config
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler, aot_module_simplified
 from torch.fx import GraphModule
 
-from compilebackend import direct, hook, pipeline, progress, recovery, streams
+from compilebackend import pipeline
 from compilebackend.cache.disk import open_disk
-from compilebackend.cache.graphs import GraphCache
-from compilebackend.cache.regions import guards, region_key
-from compilebackend.collector import full_collections_postponed
-from compilebackend.current_gpu import spell_out_current_gpu
-from compilebackend.executable import Executable
-from compilebackend.overlap import guarding_overlaps, written_inputs
+from compilebackend.frontend import direct, hook, progress, recovery, streams
+from compilebackend.frontend.collector import full_collections_postponed
+from compilebackend.frontend.current_gpu import spell_out_current_gpu
+from compilebackend.frontend.executable import Executable
+from compilebackend.frontend.graph_cache import GraphCache
+from compilebackend.frontend.overlap import guarding_overlaps, written_inputs
+from compilebackend.frontend.region_cache import guards, region_key
 from compilebackend.passes import memo
 from compilebackend.passes.diagnostics import counters, log, logging_topics, timed, warn_once
 from compilebackend.passes.lowering.graph import origin_of
-from compilebackend.passes.rewrites import data_attribute
-from compilebackend.passes.rewrites.associative_scan import spell_out_associative_scans
-from compilebackend.passes.rewrites.attention import recognise_attention
-from compilebackend.passes.rewrites.expanded_targets import INTO_COPIES
-from compilebackend.passes.rewrites.inference_mode import hoist_inference_mode
-from compilebackend.passes.rewrites.partition import partition
+from compilebackend.passes.regions import Region, Role
+from compilebackend.passes.rewrites.dynamo import data_attribute
+from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
+from compilebackend.passes.rewrites.dynamo.attention import recognise_attention
+from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
+from compilebackend.passes.rewrites.joint.partition import partition
+from compilebackend.passes.rewrites.tracing.expanded_targets import INTO_COPIES
 from compilebackend.program.program import Boxed, kept_once_captured
-from compilebackend.regions import Region, Role
 from compilebackend.settings import Settings, read_settings
 
 _QUIET_TOPICS = frozenset({"time", "cache"})  # the others describe work that a hit skips
@@ -165,7 +166,7 @@ class _Compilation:
     def _frozen(self, region: Region) -> Boxed | None:
         if region.role is not Role.INFERENCE or not self.settings.freeze:
             return None
-        from compilebackend.freezing import compile_frozen  # only then is its code imported
+        from compilebackend.frontend.freezing import compile_frozen  # only then is its code imported
 
         return compile_frozen(region, self.settings)
 

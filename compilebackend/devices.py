@@ -14,7 +14,7 @@ import torch
 from compilebackend.passes import diagnostics
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.lowering.registry import Lowering
-from compilebackend.passes.schedule.target import Target
+from compilebackend.passes.target import Target
 from compilebackend.settings import Settings
 
 _GENERATORS = {"cpu": "llvmlite", "cuda": "Triton"}  # the package that each needs
@@ -25,10 +25,10 @@ def _target(device: torch.device) -> Target | None:
     if device.type not in _GENERATORS or not importlib.util.find_spec(_GENERATORS[device.type].lower()):
         return None
     if device.type == "cpu":
-        from compilebackend.cpu_kernels import target as cpu
+        from compilebackend.cpu_kernels.plan import target as cpu
 
         return cpu.target_for()
-    from compilebackend.triton_kernels import target as gpu
+    from compilebackend.triton_kernels.plan import target as gpu
 
     return gpu.target_for(device)
 
@@ -61,7 +61,7 @@ def _timed_target(device: torch.device) -> Target | None:
 def library(device: torch.device) -> Mapping[Any, Lowering]:
     if device.type != "cpu" or _target(device) is None:
         return {}
-    from compilebackend.cpu_kernels.library import routes
+    from compilebackend.cpu_kernels.routes.table import routes
 
     return routes()
 

@@ -11,26 +11,27 @@ from typing import TYPE_CHECKING
 
 from torch.fx import GraphModule
 
-from compilebackend import devices, recovery
+from compilebackend import devices
 from compilebackend.dump.folder import Dump
+from compilebackend.frontend import recovery
 from compilebackend.passes.diagnostics import counters, log, timed, warn_once
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
-from compilebackend.passes.rewrites.decisions import mark_decisive
-from compilebackend.passes.rewrites.fused_random import fuse_random
-from compilebackend.passes.rewrites.in_place import mark_dead_operands
-from compilebackend.passes.rewrites.overwrites import mark_updates_in_place
+from compilebackend.passes.regions import Region, Role
+from compilebackend.passes.rewrites.aten.decisions import mark_decisive
+from compilebackend.passes.rewrites.aten.fused_random import fuse_random
+from compilebackend.passes.rewrites.aten.in_place import mark_dead_operands
+from compilebackend.passes.rewrites.aten.overwrites import mark_updates_in_place
 from compilebackend.passes.schedule.fuse import RefusedFusion
 from compilebackend.passes.schedule.scheduler import schedule
 from compilebackend.program.program import Program
 from compilebackend.program.writer import write_program
-from compilebackend.regions import Region, Role
 from compilebackend.settings import Settings
 
 if TYPE_CHECKING:
-    from compilebackend.cudagraphs.partition import Partition
+    from compilebackend.cudagraphs.compiled.partition import Partition
 
 _FLEX_ATTENTION = (
     "FlexAttention ({}) runs as unfused ATen calls that build the whole score matrix. "
@@ -116,7 +117,7 @@ def plan_capture(graph: Graph[Kernel], region: Region, settings: Settings) -> Pa
     )
     if settings.cudagraphs == "0" or not any(device.type == "cuda" for device in used):
         return None
-    from compilebackend.cudagraphs.partition import partition
+    from compilebackend.cudagraphs.compiled.partition import partition
 
     return partition(graph, region, settings)
 
@@ -126,7 +127,7 @@ def _write(
 ) -> Program:
     if capture is None:
         return write_program(graph, artifacts, region.doubts)
-    from compilebackend.cudagraphs.segments import write_segments
+    from compilebackend.cudagraphs.compiled.segments import write_segments
 
     return write_segments(capture, artifacts)
 

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from compilebackend.cpu_kernels.emit import emit
-from compilebackend.cpu_kernels.host import Host, host_key, object_code, this_host
-from compilebackend.cpu_kernels.plan import plan
-from compilebackend.cpu_kernels.runs import Artifact
+from compilebackend.cpu_kernels.emit.kernel import emit
+from compilebackend.cpu_kernels.llvm.host import Host, host_key, object_code, this_host
+from compilebackend.cpu_kernels.plan.planner import plan
+from compilebackend.cpu_kernels.runtime.runs import Artifact
 from compilebackend.passes import diagnostics, memo
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.index import Index

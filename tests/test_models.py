@@ -81,7 +81,7 @@ def agrees(case, graphs):
 
 
 def compile_everywhere(kernels):
-    from compilebackend.triton_kernels.offline import compile_offline
+    from compilebackend.triton_kernels.runtime.offline import compile_offline
 
     for architecture in ARCHITECTURES:
         assert all(compile_offline(kernel, architecture).registers for kernel in kernels)

@@ -13,11 +13,11 @@ import triton
 from compilebackend.passes import diagnostics, memo
 from compilebackend.passes.ir.index import Indirect
 from compilebackend.passes.ir.kernels import Kernel
-from compilebackend.triton_kernels.gpu import device_index, gpu_of
-from compilebackend.triton_kernels.launcher import Artifact, compile_all
-from compilebackend.triton_kernels.plan import Choice
-from compilebackend.triton_kernels.recipe import recipe_for
-from compilebackend.triton_kernels.tuning import tuned_choice
+from compilebackend.triton_kernels.emit.recipe import recipe_for
+from compilebackend.triton_kernels.plan.blocks import Choice
+from compilebackend.triton_kernels.plan.gpu import device_index, gpu_of
+from compilebackend.triton_kernels.runtime.launcher import Artifact, compile_all
+from compilebackend.triton_kernels.runtime.tuning import tuned_choice
 
 REMEMBERED_KERNELS = 2048  # some tens of kilobytes each
 

@@ -12,10 +12,10 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest, Origin, Store
 from compilebackend.passes.ir.steps import Graph
 from compilebackend.passes.schedule.split import split_reductions
-from compilebackend.triton_kernels import trials
 from compilebackend.triton_kernels.build import build
-from compilebackend.triton_kernels.target import INLINE_MATMUL_ROWS, target_for
-from compilebackend.triton_kernels.tuning import remembered
+from compilebackend.triton_kernels.plan.target import INLINE_MATMUL_ROWS, target_for
+from compilebackend.triton_kernels.runtime import trials
+from compilebackend.triton_kernels.runtime.tuning import remembered
 
 FUSION_SECONDS = 1e-6  # what a reduction may lose to the library, since it saves a neighbour's launch
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)

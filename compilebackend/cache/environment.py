@@ -72,7 +72,7 @@ def tracing_state() -> list[Any]:
 def hardware(device: torch.device) -> object:
     """With the version of the compiler that serves it."""
     if device.type == "cpu" and importlib.util.find_spec("llvmlite"):
-        from compilebackend.cpu_kernels.host import host_key
+        from compilebackend.cpu_kernels.llvm.host import host_key
 
         return host_key()
     if device.type != "cuda":

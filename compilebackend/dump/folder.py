@@ -20,9 +20,9 @@ from compilebackend.passes.ir.printing import graph_text
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.steps import Graph, Stage
 from compilebackend.passes.lowering.symbolic import Symbols
+from compilebackend.passes.regions import Region
 from compilebackend.passes.schedule.fuse import RefusedFusion
 from compilebackend.program.program import Program
-from compilebackend.regions import Region
 
 _ENDING = """
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilebackend.cpu_kernels.pages import on_huge_pages
+from compilebackend.cpu_kernels.runtime.pages import on_huge_pages
 from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.propagation.checks import conform
 from compilebackend.program.program import Boxed

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload
 
-from compilebackend.cpu_kernels.pages import MIN_ADVISED_BYTES
+from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
@@ -215,7 +215,7 @@ class _Writer:
         self.lines.append(f"{self._loadable(kernel.name, self.artifacts[kernel])}({', '.join(arguments)})")
 
     def _run(self, block: Block) -> None:
-        from compilebackend.cpu_kernels.runs import InArena, Run  # a GPU program never needs LLVM
+        from compilebackend.cpu_kernels.runtime.runs import InArena, Run  # a GPU program never needs LLVM
 
         kernels = [step for step in block.steps if isinstance(step, Kernel)]
         values: dict[tuple[str, str], int] = {}

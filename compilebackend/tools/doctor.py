@@ -134,11 +134,11 @@ def _describe(device: str) -> str:
     import torch
 
     if device != "cpu":
-        from compilebackend.triton_kernels.gpu import gpu_of
+        from compilebackend.triton_kernels.plan.gpu import gpu_of
 
         return f"{torch.cuda.get_device_name(device)}, {gpu_of(torch.device(device)).architecture}"
-    from compilebackend.cpu_kernels.driver import openmp
-    from compilebackend.cpu_kernels.host import this_host
+    from compilebackend.cpu_kernels.llvm.host import this_host
+    from compilebackend.cpu_kernels.runtime.driver import openmp
 
     threads = f"threads: {torch.get_num_threads()}" if openmp() else "one thread, as this torch has no OpenMP"
     return f"{this_host().cpu}, {8 * this_host().vector_bytes}-bit vectors, {threads}"

@@ -12,11 +12,11 @@ from collections.abc import Callable
 
 import torch
 
-from compilebackend.cpu_kernels import memory
-from compilebackend.cpu_kernels.arithmetic import stored_as
-from compilebackend.cpu_kernels.code import Value, constant, i64, vector
-from compilebackend.cpu_kernels.memory import Place
-from compilebackend.cpu_kernels.products.function import Function, Word
+from compilebackend.cpu_kernels.llvm import memory
+from compilebackend.cpu_kernels.llvm.arithmetic import stored_as
+from compilebackend.cpu_kernels.llvm.code import Value, constant, i64, vector
+from compilebackend.cpu_kernels.llvm.function import Function, Word
+from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.products.problem import Tile
 
 PIXEL_BYTES = 24  # a pixel's window: its first tap's address, row and column

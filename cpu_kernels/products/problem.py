@@ -10,7 +10,7 @@ import enum
 import math
 from typing import Any, NamedTuple
 
-from compilebackend.cpu_kernels.host import Host
+from compilebackend.cpu_kernels.llvm.host import Host
 
 BATCH_DIMS = 3
 MAX_DEPTH = 512  # taps times channels in a block

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from compilebackend.cpu_kernels import runs
 from compilebackend.cpu_kernels.build import build_as_given
-from compilebackend.cpu_kernels.pages import MIN_ADVISED_BYTES, on_huge_pages
 from compilebackend.cpu_kernels.products import epilogue
 from compilebackend.cpu_kernels.products.problem import (
     CACHE_LINE,
@@ -25,7 +23,9 @@ from compilebackend.cpu_kernels.products.problem import (
     words,
 )
 from compilebackend.cpu_kernels.products.routine import MAX_EPILOGUE_ARGUMENTS, routine
-from compilebackend.cpu_kernels.runs import Artifact, Run
+from compilebackend.cpu_kernels.runtime import runs
+from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES, on_huge_pages
+from compilebackend.cpu_kernels.runtime.runs import Artifact, Run
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer

@@ -12,10 +12,9 @@ from typing import NamedTuple
 
 import torch
 
-from compilebackend.cpu_kernels import driver
-from compilebackend.cpu_kernels.code import Code, Value, i64
-from compilebackend.cpu_kernels.host import Host, host_key, object_code, this_host
-from compilebackend.cpu_kernels.products.function import Function, Word
+from compilebackend.cpu_kernels.llvm.code import Code, Value, i64
+from compilebackend.cpu_kernels.llvm.function import Function, Word
+from compilebackend.cpu_kernels.llvm.host import Host, host_key, object_code, this_host
 from compilebackend.cpu_kernels.products.packing import PIXEL_BYTES, Packing
 from compilebackend.cpu_kernels.products.problem import (
     CACHE_LINE,
@@ -29,7 +28,8 @@ from compilebackend.cpu_kernels.products.problem import (
     mapped,
 )
 from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, define_strips
-from compilebackend.cpu_kernels.runs import Artifact
+from compilebackend.cpu_kernels.runtime import driver
+from compilebackend.cpu_kernels.runtime.runs import Artifact
 from compilebackend.passes import memo
 
 CLAIMS = 4  # this argument points to zeros: a cache line for each pair of threads to count their units in

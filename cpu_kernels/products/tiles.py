@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from compilebackend.cpu_kernels import memory
-from compilebackend.cpu_kernels.code import Int, State, Value, constant, i64
-from compilebackend.cpu_kernels.memory import Place
-from compilebackend.cpu_kernels.products.function import Function, Word
+from compilebackend.cpu_kernels.llvm import memory
+from compilebackend.cpu_kernels.llvm.code import Int, State, Value, constant, i64
+from compilebackend.cpu_kernels.llvm.function import Function, Word
+from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Tile
 
 # Bytes between rows of packed `a`. Copies overshoot by up to a panel, and an odd number of cache lines puts

@@ -11,8 +11,8 @@ from torch.fx import Graph, Node
 from compilebackend.passes.freezing.layers import Layer, aten, fake, layers, replace_with_columns
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.lowering.builder import Builder
-from compilebackend.passes.lowering.linear import runs_channels_last
-from compilebackend.passes.lowering.padding import padding_for, pays
+from compilebackend.passes.lowering.ops.linear import runs_channels_last
+from compilebackend.passes.lowering.ops.padding import padding_for, pays
 from compilebackend.passes.lowering.registry import lowers
 
 

@@ -21,7 +21,7 @@ from compilebackend.passes.ir.steps import Call, Graph, Stage, Strided, Variable
 from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.lowering.registry import Lowering, Unsupported
 from compilebackend.passes.lowering.symbolic import Symbols
-from compilebackend.passes.schedule.target import Target
+from compilebackend.passes.target import Target
 
 UNROLL_LIMIT = 8  # elements: a reduction this short is cheaper as straight-line code, and then fuses freely
 UNROLL_ALWAYS = 4  # elements; a longer one also needs results enough to fill a vector, namely:

@@ -20,9 +20,9 @@ from compilebackend.passes.ir.steps import Binding, Call, Strided, leaves
 from compilebackend.passes.lowering import layouts
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.calls import exposed, name_value
+from compilebackend.passes.lowering.ops.views import strided_view
 from compilebackend.passes.lowering.registry import Unsupported, overloads, require
 from compilebackend.passes.lowering.user_kernels import UserKernel
-from compilebackend.passes.lowering.views import strided_view
 from compilebackend.passes.propagation.aliasing import original
 from compilebackend.passes.propagation.checks import checked_call
 from compilebackend.passes.propagation.registrations import is_collective, is_custom

@@ -15,7 +15,12 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import CONTROL_FLOW, Call, Graph, Stage, Subgraph, Variable
-from compilebackend.passes.lowering import (  # noqa: F401  these register the lowerings
+from compilebackend.passes.lowering import layouts
+from compilebackend.passes.lowering.builder import Builder, Options
+from compilebackend.passes.lowering.calls import add_call, exposed, name_value
+from compilebackend.passes.lowering.custom import lower_user_call
+from compilebackend.passes.lowering.operators import constant, lower_operator
+from compilebackend.passes.lowering.ops import (  # noqa: F401  these register the lowerings
     assembly,
     attention,
     borders,
@@ -25,7 +30,6 @@ from compilebackend.passes.lowering import (  # noqa: F401  these register the l
     grids,
     indexing,
     interpolation,
-    layouts,
     linear,
     losses,
     normalization,
@@ -38,14 +42,10 @@ from compilebackend.passes.lowering import (  # noqa: F401  these register the l
     searching,
     views,
 )
-from compilebackend.passes.lowering.builder import Builder, Options
-from compilebackend.passes.lowering.calls import add_call, exposed, name_value
-from compilebackend.passes.lowering.custom import lower_user_call
-from compilebackend.passes.lowering.operators import constant, lower_operator
 from compilebackend.passes.lowering.registry import Unsupported, overloads, require
-from compilebackend.passes.rewrites.decisions import Exactness
+from compilebackend.passes.rewrites.aten.decisions import Exactness
 from compilebackend.passes.rewrites.editing import is_view
-from compilebackend.passes.rewrites.effects import KEEP
+from compilebackend.passes.rewrites.tracing.effects import KEEP
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
 _TORCH_FOLDER = torch.__path__[0]

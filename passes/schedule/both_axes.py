@@ -13,8 +13,8 @@ from compilebackend.passes.ir.nests import Nest, Store, passes
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.schedule.legality import Refusal, Refused
 from compilebackend.passes.schedule.merge import Needed, merge
-from compilebackend.passes.schedule.target import Target
 from compilebackend.passes.schedule.traffic import touched
+from compilebackend.passes.target import Target
 
 
 def merge_across(

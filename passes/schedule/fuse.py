@@ -14,8 +14,8 @@ from compilebackend.passes.schedule.both_axes import merge_across
 from compilebackend.passes.schedule.dependencies import Node, dependencies, prepare_merge
 from compilebackend.passes.schedule.legality import Refusal, Refused
 from compilebackend.passes.schedule.merge import Needed, merge
-from compilebackend.passes.schedule.target import Targets
 from compilebackend.passes.schedule.traffic import bytes_by_buffer
+from compilebackend.passes.target import Targets
 
 MAX_ROUNDS = 8  # a fusion can clear the way for one refused earlier; real graphs settle in three or four
 SIBLINGS = 4  # each reader of a buffer is tried with this many of the next

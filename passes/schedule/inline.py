@@ -16,8 +16,8 @@ from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.ir.values import Expr, postorder
 from compilebackend.passes.schedule.prune import reads_every_element
 from compilebackend.passes.schedule.simplify import without_one_hot_sum
-from compilebackend.passes.schedule.target import Target, Targets
 from compilebackend.passes.schedule.traffic import points, touched
+from compilebackend.passes.target import Target, Targets
 
 # A stored value usually fuses with one reader, so recomputing it wins only below twice its own bytes.
 MAX_BYTES_RATIO = 1.5

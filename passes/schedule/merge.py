@@ -12,9 +12,9 @@ from compilebackend.passes.ir.nests import Nest, Store, passes
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.schedule.legality import Refusal, Refused, conflicting_loads
-from compilebackend.passes.schedule.target import Target
 from compilebackend.passes.schedule.traffic import points, touched
 from compilebackend.passes.schedule.unify import Unified, unify
+from compilebackend.passes.target import Target
 
 MAX_ANCHORS = 6  # the first few settle every axis that any could
 

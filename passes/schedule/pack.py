@@ -12,8 +12,8 @@ from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.steps import Call, Graph
 from compilebackend.passes.schedule.dependencies import Node, dependencies
 from compilebackend.passes.schedule.liveness import kept_alive, memory_profile
-from compilebackend.passes.schedule.target import Targets
 from compilebackend.passes.schedule.traffic import bytes_moved
+from compilebackend.passes.target import Targets
 
 SMALL_BYTES = 8 << 20  # a nest that moves less takes about as long as its launch, so any such may share one
 SLACK_SHARE = 1 / 40  # by how much running nests early or late may raise the peak of memory

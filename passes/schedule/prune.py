@@ -10,7 +10,7 @@ from compilebackend.passes.ir.index import Var, flatten
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.steps import Call, Graph, Stage, Variable, leaves
 from compilebackend.passes.ir.values import Expr, postorder
-from compilebackend.passes.rewrites.effects import may_raise
+from compilebackend.passes.rewrites.tracing.effects import may_raise
 
 MAX_PERMUTED_RANK = 4  # of a buffer whose every order of dimensions is tried: 24 of them
 

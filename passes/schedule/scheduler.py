@@ -16,7 +16,7 @@ from compilebackend.passes.schedule.prune import prune
 from compilebackend.passes.schedule.reuse import reuse_operands
 from compilebackend.passes.schedule.simplify import share_repeated
 from compilebackend.passes.schedule.split import split_reductions
-from compilebackend.passes.schedule.target import Targets
+from compilebackend.passes.target import Targets
 
 
 def schedule(

@@ -14,7 +14,7 @@ from compilebackend.passes.ir.sizes import Size, hint
 from compilebackend.passes.ir.steps import Call, Graph
 from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.schedule.axes import normalized
-from compilebackend.passes.schedule.target import Targets
+from compilebackend.passes.target import Targets
 
 
 def split_reductions(graph: Graph[Nest], targets: Targets) -> Graph[Nest]:

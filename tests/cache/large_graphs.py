@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from compilebackend.regions import Region, Role
+from compilebackend.passes.regions import Region, Role
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from compilebackend.cache.regions import region_key
+from compilebackend.frontend.region_cache import region_key
 from compilebackend.pipeline import compile_region
 from compilebackend.settings import Settings
 from tests.cache.large_graphs import SHAPES, region_of

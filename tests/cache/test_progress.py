@@ -9,7 +9,8 @@ import threading
 import pytest
 import torch
 
-from compilebackend import pipeline, progress
+from compilebackend import pipeline
+from compilebackend.frontend import progress
 from compilebackend.passes import diagnostics
 from tests.cache.restarts import restart, store
 

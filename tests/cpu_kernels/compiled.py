@@ -6,8 +6,8 @@ from unittest import mock
 import torch
 
 from compilebackend.cpu_kernels import build
-from compilebackend.cpu_kernels.host import this_host
-from compilebackend.cpu_kernels.plan import plan
+from compilebackend.cpu_kernels.llvm.host import this_host
+from compilebackend.cpu_kernels.plan.planner import plan
 from tests.checking import check
 
 

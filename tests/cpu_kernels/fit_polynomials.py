@@ -1,4 +1,4 @@
-"""Fits the polynomials of the vector maths. Run as a script, it prints cpu_kernels/polynomials.py."""
+"""Fits the polynomials of the vector maths. Run as a script, it prints cpu_kernels/emit/polynomials.py."""
 
 import textwrap
 

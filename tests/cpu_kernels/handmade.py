@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from compilebackend.cpu_kernels.build import build
-from compilebackend.cpu_kernels.host import Host, this_host
-from compilebackend.cpu_kernels.runs import Run
+from compilebackend.cpu_kernels.llvm.host import Host, this_host
+from compilebackend.cpu_kernels.runtime.runs import Run
 from compilebackend.passes.ir.kernels import Kernel
 from tests.triton_kernels import handmade
 from tests.triton_kernels.handmade import Loops

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from compilebackend import pipeline
 from compilebackend.cpu_kernels import build as building
 from compilebackend.cpu_kernels.build import build
-from compilebackend.cpu_kernels.host import assembly, object_code, this_host
+from compilebackend.cpu_kernels.llvm.host import assembly, object_code, this_host
 from tests.cpu_kernels.compiled import plans, threads
 from tests.cpu_kernels.handmade import AVX2, AVX512, NEON
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from compilebackend.cpu_kernels.blocks import transposed
-from compilebackend.cpu_kernels.code import Code
-from compilebackend.cpu_kernels.host import this_host
-from compilebackend.cpu_kernels.interleaving import store_groups
+from compilebackend.cpu_kernels.emit.blocks import transposed
+from compilebackend.cpu_kernels.llvm.code import Code
+from compilebackend.cpu_kernels.llvm.host import this_host
+from compilebackend.cpu_kernels.plan.interleaving import store_groups
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.values import apply
 from tests.cpu_kernels.compiled import plans, threads

@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from compilebackend.cpu_kernels import pages
-from compilebackend.cpu_kernels.runs import Run
+from compilebackend.cpu_kernels.runtime import pages
+from compilebackend.cpu_kernels.runtime.runs import Run
 from compilebackend.program.memory import MAX_RUN_BYTES, plan_memory, storages
 from tests.checking import check
 from tests.cpu_kernels.compiled import threads

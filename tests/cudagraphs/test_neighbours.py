@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from compilebackend import graphed
-from compilebackend.cudagraphs import capture_stream, device
+from compilebackend.cudagraphs.engine import capture_stream, device
 from tests.cudagraphs.conftest import compiled
 from tests.cudagraphs.models import WARM, WIDTH, batch, close, grads, mlp, randn, twins, warm_up
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from compilebackend import pipeline
-from compilebackend.cudagraphs.skips import CaptureError, Reason
+from compilebackend.cudagraphs.engine.skips import CaptureError, Reason
 from tests.cudagraphs.conftest import compiled
 from tests.cudagraphs.models import WARM, WIDTH, batch, close, grads, randn, twins
 

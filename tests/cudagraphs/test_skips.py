@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from compilebackend import graphed
-from compilebackend.cudagraphs.skips import CaptureError, Reason
+from compilebackend.cudagraphs.engine.skips import CaptureError, Reason
 from tests.cudagraphs.models import WARM, WIDTH, batch, close, grads, mlp, twins
 
 

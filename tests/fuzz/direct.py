@@ -12,8 +12,8 @@ from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compilebackend.passes.regions import Region, Role
 from compilebackend.pipeline import compile_region
-from compilebackend.regions import Region, Role
 from compilebackend.settings import read_settings
 from tests.fuzz.outcomes import gradients, labelled
 

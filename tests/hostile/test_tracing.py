@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import compilebackend
 from compilebackend import pipeline
 from compilebackend.passes.diagnostics import CompilerWarning
-from compilebackend.passes.rewrites import partition
+from compilebackend.passes.rewrites.joint import partition
 from tests.checking import check
 from tests.fuzz.outcomes import assert_same_as_eager
 from tests.hostile.conftest import moved

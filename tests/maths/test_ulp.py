@@ -10,7 +10,7 @@ import mpmath
 import pytest
 import torch
 
-from compilebackend.cpu_kernels import maths
+from compilebackend.cpu_kernels.emit import maths
 from compilebackend.passes.ir.values import apply
 from tests.cpu_kernels.handmade import AVX2, SSE2, Loops, Memory, runnable
 

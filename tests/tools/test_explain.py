@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import compilebackend
-from compilebackend.cpu_kernels import library_matmul
+from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from compilebackend.tools.explain import picture
 from compilebackend.tools.explain.facts import Step
 

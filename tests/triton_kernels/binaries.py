@@ -8,10 +8,10 @@ from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.schedule.traffic import points, touched
-from compilebackend.triton_kernels.access import step
-from compilebackend.triton_kernels.gpu import NAMED
-from compilebackend.triton_kernels.offline import Resources
-from compilebackend.triton_kernels.plan import VECTOR_BYTES
+from compilebackend.triton_kernels.plan.access import step
+from compilebackend.triton_kernels.plan.blocks import VECTOR_BYTES
+from compilebackend.triton_kernels.plan.gpu import NAMED
+from compilebackend.triton_kernels.runtime.offline import Resources
 
 ARCHITECTURE = "sm_90"
 LARGE_ELEMENTS = 1_000_000  # a kernel over this size has to occupy half of the multiprocessors

@@ -10,7 +10,7 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.triton_kernels.build import build
-from compilebackend.triton_kernels.target import target_for
+from compilebackend.triton_kernels.plan.target import target_for
 from tests.triton_kernels.handmade import Loops, Memory, launch
 
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compilebackend.triton_kernels.gpu import NAMED
-from compilebackend.triton_kernels.offline import compile_offline
+from compilebackend.triton_kernels.plan.gpu import NAMED
+from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.checking import check
 from tests.triton_kernels.binaries import broken_rules
 

@@ -6,8 +6,8 @@ import torch
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.ops import OPS
-from compilebackend.triton_kernels.gpu import NAMED
-from compilebackend.triton_kernels.offline import compile_offline
+from compilebackend.triton_kernels.plan.gpu import NAMED
+from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.triton_kernels.handmade import Loops, Memory
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -2.5, 0.3, 1e-40]

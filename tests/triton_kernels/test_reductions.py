@@ -5,8 +5,8 @@ import torch
 
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.reducers import softmax_shift
-from compilebackend.triton_kernels.offline import compile_offline
-from compilebackend.triton_kernels.target import target_for
+from compilebackend.triton_kernels.plan.target import target_for
+from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.triton_kernels.handmade import Loops, Memory
 
 # Rows, their length, and whether a row is strided: persistent, looped, peeled, and both kinds of columns.

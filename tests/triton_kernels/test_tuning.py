@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from compilebackend.passes.diagnostics import CompilerWarning, counters
-from compilebackend.triton_kernels import target, trials, tuning
-from compilebackend.triton_kernels.plan import Choice
+from compilebackend.triton_kernels.plan import target
+from compilebackend.triton_kernels.plan.blocks import Choice
+from compilebackend.triton_kernels.runtime import trials, tuning
 from tests.checking import check
 
 TUNED = {"autotune": 1}

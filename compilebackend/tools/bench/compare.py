@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from compilebackend.progress import status_line
+from compilebackend.frontend.progress import status_line
 from compilebackend.tools.bench import meters
 from compilebackend.tools.bench.accuracy import Judge
 from compilebackend.tools.bench.cases import Case, Step, bytes_of

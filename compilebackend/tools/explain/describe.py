@@ -59,7 +59,7 @@ def _capture(compiled: Compiled, steps: list[Step]) -> Capture | None:
 def _code(kernel: Kernel, compiled: Compiled, target: str | None) -> tuple[str, Binary | None]:
     if kernel.device.type != "cuda":
         return getattr(compiled.artifacts.get(kernel), "source", ""), None
-    from compilebackend.triton_kernels.offline import compile_offline
+    from compilebackend.triton_kernels.runtime.offline import compile_offline
 
     resources = compile_offline(kernel, target or kernel.device)
     fields = operator.attrgetter(*(field.name for field in dataclasses.fields(Binary)))

@@ -16,9 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compilebackend import pipeline
 from compilebackend.dump.folder import Dump
+from compilebackend.passes.regions import Region
 from compilebackend.pipeline import Compiled
 from compilebackend.program.program import Program
-from compilebackend.regions import Region
 
 _NO_PROGRAM = Program("", {}, {})
 
@@ -26,14 +26,14 @@ _NO_PROGRAM = Program("", {}, {})
 def check_target(architecture: str) -> None:
     if not importlib.util.find_spec("triton"):
         raise ValueError(f"the target {architecture} needs Triton: pip install triton")
-    from compilebackend.triton_kernels.gpu import gpu_of
+    from compilebackend.triton_kernels.plan.gpu import gpu_of
 
     gpu_of(architecture)
 
 
 def plan_for(compiled: Compiled, architecture: str, gpu: torch.device) -> Compiled:
     """Nothing is built, so the result has no artifacts and no program."""
-    from compilebackend.triton_kernels.target import target_for
+    from compilebackend.triton_kernels.plan.target import target_for
 
     settings, region = compiled.settings, compiled.region
     has_gpu_work = any(step.device.type == "cuda" for step in compiled.kernels)

@@ -1,8 +1,9 @@
 import pytest
 
-from compilebackend.cpu_kernels import library_choice, library_matmul
-from compilebackend.cpu_kernels.library_choice import Multiplier
 from compilebackend.cpu_kernels.products.product import Product
+from compilebackend.cpu_kernels.routes import choice as library_choice
+from compilebackend.cpu_kernels.routes import matmul as library_matmul
+from compilebackend.cpu_kernels.routes.choice import Multiplier
 
 
 @pytest.fixture(autouse=True)

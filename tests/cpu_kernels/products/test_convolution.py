@@ -7,8 +7,9 @@ import torch
 from torch import nn, randn
 
 from compilebackend import pipeline
-from compilebackend.cpu_kernels import library_choice, library_matmul
 from compilebackend.cpu_kernels.products.problem import Tile
+from compilebackend.cpu_kernels.routes import choice as library_choice
+from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, products
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
-from compilebackend.cpu_kernels import library_choice
-from compilebackend.cpu_kernels.library_choice import Multiplier, fastest
+from compilebackend.cpu_kernels.routes import choice as library_choice
+from compilebackend.cpu_kernels.routes.choice import Multiplier, fastest
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, products
 

@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 
-from compilebackend.cpu_kernels.host import Host, object_code, this_host
+from compilebackend.cpu_kernels.llvm.host import Host, object_code, this_host
 from compilebackend.cpu_kernels.products import routine
 from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem, Tile, blocking
 from compilebackend.cpu_kernels.products.product import Product, Result

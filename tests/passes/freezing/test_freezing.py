@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from compilebackend import freezing, pipeline
-from compilebackend.cpu_kernels import library_choice
+from compilebackend import pipeline
 from compilebackend.cpu_kernels.products.problem import Form
+from compilebackend.cpu_kernels.routes import choice as library_choice
+from compilebackend.frontend import freezing
 from compilebackend.passes.freezing import arrange
 from tests.checking import check
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compilebackend.passes.lowering import padding
+from compilebackend.passes.lowering.ops import padding
 from tests.checking import check
 
 aten = torch.ops.aten

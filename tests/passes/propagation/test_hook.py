@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from compilebackend import hook
 from compilebackend.backend import backend
+from compilebackend.frontend import hook
 from compilebackend.passes.diagnostics import CompilerWarning
 from compilebackend.passes.propagation import propagator
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from compilebackend.passes.rewrites.attention import MIN_SCORE_BYTES, recognise_attention
+from compilebackend.passes.rewrites.dynamo.attention import MIN_SCORE_BYTES, recognise_attention
 from tests.checking import check
 
 LOWEST = torch.finfo(torch.float32).min

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from compilebackend.passes.rewrites.duplicates import merge_duplicates
+from compilebackend.passes.rewrites.joint.duplicates import merge_duplicates
 
 
 def around_a_write(x):

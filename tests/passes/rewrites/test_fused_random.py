@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from compilebackend import pipeline, stats
-from compilebackend.passes.rewrites.fused_random import philox
+from compilebackend.passes.rewrites.aten.fused_random import philox
 
 COUNT = 20_000
 

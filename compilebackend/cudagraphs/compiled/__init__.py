@@ -1,0 +1,1 @@
+"""Cuts a scheduled graph into the parts that CUDA graphs can hold."""

@@ -1,0 +1,1 @@
+"""`graphed`: CUDA graphs around eager code."""

@@ -1,0 +1,88 @@
+"""Presents one call of an eager function to the engine as a boxed function."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from compilebackend.cudagraphs.eager.calls import Call
+from compilebackend.cudagraphs.eager.observer import Observer
+from compilebackend.cudagraphs.eager.plans import Plan, describe_saved
+from compilebackend.cudagraphs.eager.tape import Shelf, Tape, find_leaves
+from compilebackend.cudagraphs.eager.trees import Builder, outline_result
+from compilebackend.cudagraphs.engine import torch_state
+from compilebackend.cudagraphs.engine.recorder import Recorder
+from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+
+_UNSTEADY = "the function does something else than on its last call"
+
+
+def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[Tensor]) -> list[Any]:
+    """Runs during the capture. Returns the result's tensors, its outline, the tape, and what that saved.
+
+    `current` is the caller's device, which is what "cuda" means to the function.
+    """
+    arguments = len(call.parts.tensors)
+    # The real leaves belong to the caller's stream, which the captured backward may not touch.
+    fresh = {*plan.differentiable, *(i for i in range(arguments) if call.tensors[i].requires_grad)}
+    inputs = [arg.detach().requires_grad_() if i in fresh else arg for i, arg in enumerate(args)]
+    builder = Builder(inputs, call.parts.modules)
+    positional, keywords = builder.build(call.key[0]), builder.build(call.key[1]) if call.key[1] else {}
+    observer = Observer(inputs, builder.scalars, call.device, capturing=True)
+    shelf = Shelf(observer)
+    first_node = torch._C._autograd._get_sequence_nr()
+    stand_ins = {id(args[i]): inputs[i] for i in fresh if i >= arguments}
+    substituted = _substituted(call, plan, stand_ins)
+    with torch.cuda.device(current), observer.watching(), torch_state.saving_through(shelf), substituted:
+        result = call.function(*positional, **keywords)
+    results, outline = outline_result(result, observer.made)
+    leaves, _ = find_leaves(results.tensors, inputs, first_node)
+    leaves = [leaf for leaf in leaves if not observer.made(leaf)]
+    saved = shelf.take() if leaves else []
+    written = {i for i, arg in enumerate(args) if arg.untyped_storage() in observer.written}
+    if (
+        len(results.tensors) != len(plan.facts.visible)
+        or set(map(id, leaves)) != {id(inputs[i]) for i in plan.differentiable}
+        or not written <= plan.facts.mutated
+        or observer.cuda_outsiders()
+    ):
+        raise Uncapturable(Reason.SIDE_EFFECT, _UNSTEADY)
+    if torch_state.saved_tensor_hooks() is not None and tuple(map(describe_saved, saved)) != plan.saved:
+        raise Uncapturable(Reason.AUTOGRAD, "under saved-tensor hooks, a capture would save other tensors")
+    tape = Tape(plan, results.tensors, inputs, shelf, recorder.for_backward()) if leaves else None
+    originals = {id(given): arg for given, arg in zip(inputs, args)}
+    returned = [originals[id(t)] if id(t) in originals else t.detach() for t in results.tensors]
+    for i in fresh:
+        inputs[i].data = inputs[i].new_empty(0)  # the tape holds these, and must not hold their memory
+    places = {id(module): i for i, module in enumerate(call.parts.modules)}
+    if not all(id(module) in places for module in results.modules):
+        raise Uncapturable(Reason.UNSUPPORTED_VALUE, "a module as a result")
+    return [*returned, (outline, [places[id(module)] for module in results.modules]), tape, *saved]
+
+
+@contextlib.contextmanager
+def _substituted(call: Call, plan: Plan, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if stand_ins:
+            stack.enter_context(_Substitute(stand_ins))
+        for state in call.states if plan.swap else ():
+            stack.enter_context(state.substituted(stand_ins))
+        yield
+
+
+class _Substitute(TorchFunctionMode):
+    """Unlike editing the modules, this reaches closures and does not show on other threads."""
+
+    def __init__(self, stand_ins: Mapping[int, Tensor]) -> None:
+        super().__init__()
+        self._stand_ins = stand_ins
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, lambda t: self._stand_ins.get(id(t), t), (args, kwargs or {}))
+        return function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Pools, recordings and replays: what compiled programs and `graphed` share."""

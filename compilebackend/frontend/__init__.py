@@ -1,0 +1,1 @@
+"""From Dynamo's graph to regions: the fake hook, AOTAutograd, guards and recovery."""

@@ -1,0 +1,356 @@
+"""Elementary functions as branch-free IR arithmetic, which LLVM would otherwise compute one lane at a time.
+
+Each is right over the whole range, NaN, infinities, signed zeros and denormals included, and none relies on
+`fma` being fused. docs/numerics.md has their measured errors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from compilebackend.cpu_kernels.emit import polynomials
+from compilebackend.passes.ir.values import Expr, apply, bitcast, const, where
+
+LN2, LOG2E = math.log(2), math.log2(math.e)
+# 1 / (2 pi) in pieces of 28 bits, whose products with a float32 are exact, and then the rest.
+_PIECES = (0xA2F9836, 0xE4E4415, 0x29FC275, 0x7D1F534, 0xDDC0DB6)
+TURNS_PER_RADIAN = (*(piece / 2 ** (30 + 28 * i) for i, piece in enumerate(_PIECES)), 2.897178338357036e-44)
+
+
+class Format(NamedTuple):
+    """A float type, and the polynomials that are as accurate as it is."""
+
+    integer: torch.dtype
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]  # a head short enough to multiply exactly by any exponent, and the rest
+    exp: Sequence[float]
+    exp2: Sequence[float]
+    expm1: Sequence[float]
+
+    @property
+    def saturation(self) -> float:
+        """Below `e ** -saturation`, a term is lost in a sum with 1."""
+        return (self.fraction_bits + 3) * LN2
+
+
+FORMATS = {
+    torch.float32: Format(
+        torch.int32,
+        23,
+        127,
+        (0.693145751953125, 1.4286068203094173e-06),
+        polynomials.EXP,
+        polynomials.EXP2,
+        polynomials.EXPM1,
+    ),
+    torch.float64: Format(
+        torch.int64,
+        52,
+        1023,
+        (0.6931471805592082, 7.371002565167799e-13),
+        polynomials.EXP_64,
+        polynomials.EXP2_64,
+        polynomials.EXPM1_64,
+    ),
+}
+
+
+def _fma(a: Any, b: Any, c: Any) -> Expr:
+    return apply("fma", a, b, c)
+
+
+def _copysign(magnitude: Any, sign: Expr) -> Expr:
+    return apply("copysign", magnitude, sign)
+
+
+def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        total = _fma(total, x, coefficient)
+    return total
+
+
+def _odd_series(x: Expr, coefficients: Sequence[float]) -> Expr:
+    square = x * x
+    return _fma(x * square, _horner(square, coefficients), x)
+
+
+def _at_most(x: Expr, high: float) -> Expr:
+    """One instruction, which lets NaN through."""
+    return where(x > high, high, x)
+
+
+def _clamp(x: Expr, low: float, high: float) -> Expr:
+    return _at_most(where(x < low, low, x), high)
+
+
+def _extreme(a: Expr, b: Expr, beats: Callable[[Expr, Expr], Expr]) -> Expr:
+    if a.op == "const":
+        a, b = b, a
+    chosen = where(beats(b, a), b, a)
+    return chosen if b.op == "const" and not math.isnan(b.number) else where(b.ne(b), b, chosen)
+
+
+def _nearest(x: Expr, factor: float, offset: int) -> tuple[Expr, Expr]:
+    """n = rint(x * factor), and an integer whose low bits are n + offset.
+
+    Adding a number whose last place is worth 1 does both the rounding and the conversion.
+    """
+    form = FORMATS[x.dtype]
+    shifter = 1.5 * 2**form.fraction_bits + offset
+    shifted = _fma(x, factor, shifter)
+    return shifted - shifter, bitcast(shifted, form.integer)
+
+
+def _from_exponent(biased: Expr, dtype: torch.dtype) -> Expr:
+    return bitcast(biased << FORMATS[dtype].fraction_bits, dtype)
+
+
+def _exp_factors(x: Expr) -> tuple[Expr, Expr]:
+    """e^x as p * s * s, where the power of two s stays normal while the product overflows or is denormal."""
+    form = FORMATS[x.dtype]
+    # At the lower limit s is 0, so that a masked softmax never pays for a product that underflows.
+    limit = 2 * LN2 * form.bias
+    x = _clamp(x, -limit, limit)
+    n, biased = _nearest(x, LOG2E / 2, form.bias)
+    rest = _fma(n, -2 * form.ln2[1], _fma(n, -2 * form.ln2[0], x))
+    return _horner(rest, (1, *form.exp)), _from_exponent(biased, x.dtype)
+
+
+def _exp(x: Expr) -> Expr:
+    p, s = _exp_factors(x)
+    return p * s * s
+
+
+def _exp2(x: Expr) -> Expr:
+    """Exact at whole numbers."""
+    form = FORMATS[x.dtype]
+    x = _clamp(x, -2 * form.bias, 2 * form.bias)
+    n, biased = _nearest(x, 1, 2 * form.bias)
+    half = biased >> 1
+    p = _horner(x - n, (1, *form.exp2))
+    return p * _from_exponent(half, x.dtype) * _from_exponent(biased - half, x.dtype)
+
+
+def _expm1_factors(x: Expr, ln2: Sequence[float] = (LN2,), exponent: int = 0) -> tuple[Expr, Expr]:
+    """e^x * 2^exponent as s * (1 + q). One piece of ln 2 is enough where only a small x needs every bit."""
+    form = FORMATS[x.dtype]
+    n, biased = _nearest(x, LOG2E, form.bias + exponent)
+    for piece in ln2:
+        x = _fma(n, -piece, x)
+    return _fma(x * x, _horner(x, form.expm1), x), _from_exponent(biased, x.dtype)
+
+
+def _expm1(x: Expr) -> Expr:
+    form = FORMATS[x.dtype]
+    q, s = _expm1_factors(_clamp(x, -form.saturation, (form.bias + 1.25) * LN2), form.ln2, exponent=-1)
+    return where(abs(x) < math.exp(-form.saturation), x, _fma(s, q, s - 0.5) * 2)
+
+
+def _tanh(x: Expr) -> Expr:
+    q, s = _expm1_factors(_at_most(abs(x) * 2, FORMATS[x.dtype].saturation + 1))
+    grown = _fma(s, q, s - 1)
+    return _copysign(grown / (grown + 2), x)
+
+
+def _erf(x: Expr) -> Expr:
+    """-expm1(log(erfc(x))) is accurate both near 0 and near 1, with no division."""
+    a = _at_most(abs(x), 4)
+    q, s = _expm1_factors(_fma(a, _horner(a, polynomials.ERF), -a))
+    return _copysign(_fma(s, q, s - 1), x)
+
+
+def _cosh(x: Expr, sign: int = 1) -> Expr:
+    p, s = _exp_factors(abs(x))
+    half = p * s * (s * 0.5)
+    return half + sign * 0.25 / half
+
+
+def _sinh(x: Expr) -> Expr:
+    return _copysign(where(abs(x) < 1, _odd_series(x, polynomials.SINH), _cosh(x, -1)), x)
+
+
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """A normal, positive x as 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2)."""
+    form = FORMATS[x.dtype]
+    bits = bitcast(x, form.integer)
+    n = (bits - bitcast(const(math.sqrt(0.5), x.dtype), form.integer)) >> form.fraction_bits
+    return n.to(torch.int32), bitcast(bits - (n << form.fraction_bits), x.dtype) - 1
+
+
+def _log1p_near_zero(f: Expr, wide: bool = False) -> Expr:
+    if f.dtype == torch.float32:
+        return _fma(f * f, _horner(f, polynomials.LOG1P), f)
+    # log(1 + f) = 2 atanh(s), and 2s = f - s f.
+    s = f / (f + 2)
+    series = _horner(s * s, polynomials.ATANH_WIDE if wide else polynomials.ATANH_64)
+    return _fma(s, _fma(s * s, series, -f), f)
+
+
+def _log_limits(x: Expr, result: Expr) -> Expr:
+    return where(x > 0, where(x < math.inf, result, x), where(x.eq(0), const(-math.inf, x.dtype), math.nan))
+
+
+def _log_terms(x: Expr) -> tuple[Expr, Expr]:
+    """log(x) as n ln 2 + rest."""
+    form = FORMATS[x.dtype]
+    denormal = x < 2.0 ** (1 - form.bias)
+    n, f = _split(where(denormal, x * 2.0**form.fraction_bits, x))
+    return where(denormal, n - form.fraction_bits, n).to(x.dtype), _log1p_near_zero(f)
+
+
+def _log(x: Expr) -> Expr:
+    n, rest = _log_terms(x)
+    return _log_limits(x, _fma(n, LN2, rest))
+
+
+def _log2(x: Expr) -> Expr:
+    n, rest = _log_terms(x)
+    return _log_limits(x, _fma(rest, LOG2E, n))
+
+
+def _log1p(x: Expr, wide: bool = False) -> Expr:
+    form = FORMATS[x.dtype]
+    total = x + 1
+    n, f = _split(total)
+    # What the sum lost goes back into f. It is 0 long before 2^-n would underflow.
+    scale = _from_exponent((form.bias - apply("min", n, 64)).to(form.integer), x.dtype)
+    rest = _log1p_near_zero(_fma(x - (total - 1), scale, f), wide)
+    return where(x.eq(0), x, _log_limits(total, _fma(n.to(x.dtype), LN2, rest)))
+
+
+def _arctangent(y: Expr, x: Expr) -> Expr:
+    steep = abs(y) > abs(x)
+    low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
+    ratio = where(low.eq(high), low.ne(0).to(y.dtype), low / high)  # 0 / 0 is 0 here, and inf / inf is 1
+    angle = _odd_series(ratio, polynomials.ATAN)
+    angle = where(steep, math.pi / 2 - angle, angle)
+    return _copysign(where(bitcast(x, torch.int32) < 0, math.pi - angle, angle), y)
+
+
+def _arcsine_terms(x: Expr) -> tuple[Expr, Expr]:
+    """Whether |x| is above 1/2, and then acos(|x|) / 2, or else asin(|x|)."""
+    outer = abs(x) > 0.5
+    return outer, _odd_series(where(outer, apply("sqrt", _fma(abs(x), -0.5, 0.5)), abs(x)), polynomials.ASIN)
+
+
+def _asin(x: Expr) -> Expr:
+    outer, angle = _arcsine_terms(x)
+    return _copysign(where(outer, _fma(angle, -2, math.pi / 2), angle), x)
+
+
+def _acos(x: Expr) -> Expr:
+    outer, angle = _arcsine_terms(x)
+    return where(outer, where(x < 0, _fma(angle, -2, math.pi), angle * 2), math.pi / 2 - _copysign(angle, x))
+
+
+# The wide functions take and give float32 values but compute in float64, to about 30 bits.
+
+
+def _wide_log2(x: Expr) -> Expr:
+    n, f = _split(x)
+    return _log_limits(x, _fma(_log1p_near_zero(f, wide=True), LOG2E, n.to(x.dtype)))
+
+
+def _wide_exp2(x: Expr) -> Expr:
+    x = _clamp(x, -200, 200)
+    n, biased = _nearest(x, 1, FORMATS[x.dtype].bias)
+    return _horner(x - n, (1, *polynomials.EXP2_WIDE)) * _from_exponent(biased, x.dtype)
+
+
+def _wide_pow(x: Expr, y: Expr) -> Expr:
+    whole = apply("rint", y).eq(y)
+    odd = whole & apply("rint", y * 0.5).ne(y * 0.5)
+    size = _wide_exp2(y * _wide_log2(abs(x)))
+    result = where((x < 0) & (x > -math.inf) & ~whole, math.nan, where(odd, _copysign(size, x), size))
+    return where(y.eq(0) | x.eq(1) | (x.eq(-1) & abs(y).eq(math.inf)), 1, result)
+
+
+def _wide_erfc(x: Expr) -> Expr:
+    t = 1 / (abs(x) + 3)
+    tail = t * _horner(t, polynomials.ERFC_WIDE) * _wide_exp2(x * x * -LOG2E)
+    return where(x < 0, 2 - tail, tail)
+
+
+def _turns(x: Expr) -> Expr:
+    """|x| / (2 pi) less the nearest whole number. Whole turns are dropped while the sums are still exact."""
+    turns = abs(x) * TURNS_PER_RADIAN[0]
+    for piece in TURNS_PER_RADIAN[1:]:
+        turns = _fma(abs(x), piece, turns - apply("rint", turns))
+    return turns
+
+
+def _sine_of_turns(turns: Expr) -> Expr:
+    return turns * _horner(turns * turns, polynomials.SIN_WIDE)
+
+
+def _wide_sin(x: Expr) -> Expr:
+    turns = _turns(x)
+    folded = where(abs(turns) > 0.25, _copysign(0.5, turns) - turns, turns)
+    return _sine_of_turns(folded) * _copysign(1, x)
+
+
+def _wide_cos(x: Expr) -> Expr:
+    return _sine_of_turns(0.25 - abs(_turns(x)))
+
+
+def _wide_asinh(x: Expr) -> Expr:
+    a = abs(x)
+    size = _log1p(a + a * a / (1 + apply("sqrt", _fma(a, a, 1))), wide=True)
+    return where(abs(x).eq(math.inf), x, _copysign(size, x))
+
+
+def _wide_hypot(x: Expr, y: Expr) -> Expr:
+    return where(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, apply("sqrt", _fma(x, x, y * y)))
+
+
+def _wide(function: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda *args: function(*(arg.to(torch.float64) for arg in args)).to(torch.float32)
+
+
+_ANY_FLOAT: dict[str, Callable[..., Expr]] = {
+    "max": lambda a, b: _extreme(a, b, Expr.__gt__),
+    "min": lambda a, b: _extreme(a, b, Expr.__lt__),
+    "rsqrt": lambda x: 1 / apply("sqrt", x),
+    "exp": _exp,
+    "exp2": _exp2,
+    "expm1": _expm1,
+    "log": _log,
+    "log2": _log2,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "cosh": _cosh,
+}
+FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr]]] = {
+    torch.float64: _ANY_FLOAT,
+    torch.float32: {
+        **_ANY_FLOAT,
+        "erf": _erf,
+        "sinh": _sinh,
+        "asin": _asin,
+        "acos": _acos,
+        "atan": lambda x: _arctangent(x, const(1, x.dtype)),
+        "atan2": _arctangent,
+        "log10": _wide(lambda x: _wide_log2(x) * math.log10(2)),
+        "pow": _wide(_wide_pow),
+        "erfc": _wide(_wide_erfc),
+        "sin": _wide(_wide_sin),
+        "cos": _wide(_wide_cos),
+        "tan": _wide(lambda x: _wide_sin(x) / _wide_cos(x)),
+        "asinh": _wide(_wide_asinh),
+        "acosh": _wide(lambda x: _wide_log2(where(x < 1, math.nan, x + apply("sqrt", _fma(x, x, -1)))) * LN2),
+        "atanh": _wide(lambda x: _copysign(_log1p(2 * abs(x) / (1 - abs(x)), wide=True) * 0.5, x)),
+        "hypot": _wide(_wide_hypot),
+    },
+}
+
+
+def expand(op: str, args: tuple[Expr, ...]) -> Expr | None:
+    """`op` in operations that LLVM can spell, or None where only libm has it."""
+    function = FUNCTIONS.get(args[0].dtype, {}).get(op)
+    return function(*args) if function else None

@@ -1,0 +1,1 @@
+"""LLVM text, and the compiler and linker for this processor."""

@@ -1,0 +1,1 @@
+"""Chooses the loops, vectors and threads of a nest."""

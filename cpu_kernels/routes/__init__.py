@@ -1,0 +1,1 @@
+"""Which matmuls, convolutions and attention run on our own routine, and how."""

@@ -1,0 +1,123 @@
+"""Attention over short sequences as products and a softmax, which wins while the scores stay in cache.
+
+Arrays here are (batch, key head, query head of that, token, feature or key).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
+from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, multiply, tile
+from compilebackend.passes.ir import sizes, values
+from compilebackend.passes.ir.arrays import Array
+from compilebackend.passes.ir.index import Index
+from compilebackend.passes.ir.reducers import softmax_shift
+from compilebackend.passes.ir.sizes import Size
+from compilebackend.passes.ir.values import Expr, apply, where
+from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.ops.reductions import exponentials
+from compilebackend.passes.lowering.registry import require
+
+# The library never holds all the scores, so it takes over where they would rival a layer's other activations.
+MAX_SCORES_PER_FEATURE = 4
+MAX_SCORE_BYTES = 8 << 20
+
+
+def _split(x: Array, key_heads: int) -> Array:
+    return x.reshape([x.shape[0], key_heads, sizes.floor_div(x.shape[1], key_heads), *x.shape[2:]])
+
+
+def _swapped(x: Array) -> Array:
+    return x.permute([0, 1, 2, 4, 3])
+
+
+def _by_token(shape: Sequence[Size]) -> tuple[Size, ...]:
+    return sizes.dense_strides(shape, (0, 3, 1, 2, 4))
+
+
+class _Attention:
+    def __init__(
+        self,
+        cx: Builder,
+        q: Array,
+        k: Array,
+        v: Array,
+        dropout: Any,
+        causal: bool,
+        mask: Array | None,
+        scale: Any,
+    ) -> None:
+        shapes: Any = q.shape, k.shape, v.shape
+        require(all(len(shape) == 4 and all(type(n) is int and n for n in shape) for shape in shapes), "")
+        (batch, heads, tokens, features), (_, key_heads, keys, _), _ = shapes
+        require(k.shape == v.shape == (batch, key_heads, keys, features) and heads % key_heads == 0, "")
+        require(
+            q.dtype == k.dtype == v.dtype == torch.float32 and (mask is None or mask.dtype == q.dtype), ""
+        )
+        require(dropout == 0 and tokens >= MIN_ROWS and min(keys, features) >= tile().columns // 2, "")
+        require(
+            keys <= MAX_SCORES_PER_FEATURE * features
+            and 4 * batch * heads * tokens * keys <= MAX_SCORE_BYTES,
+            "",
+        )
+        require(multiplier(q.dtype) is Multiplier.OWN, "")
+        self.cx, self.key_heads, self.causal = cx, key_heads, causal
+        self.q = _split(q, key_heads)
+        self.k, self.v = (_split(x, key_heads).expand([*self.q.shape[:3], keys, features]) for x in (k, v))
+        self.mask = mask and _split(mask.expand([batch, heads, tokens, keys]), key_heads)
+        self.scale = cx.value(features**-0.5 if scale is None else scale, q.dtype)
+
+    def scores(self) -> Array:
+        products = multiply(self.cx, self.q, _swapped(self.k))
+
+        def score(at: list[Index]) -> Expr:
+            value = products.at(at) * self.scale
+            value = where(values.nonneg(at[3] - at[4]), value, -math.inf) if self.causal else value
+            return value if self.mask is None else value + self.mask.at(at)
+
+        return self.like(products, score)
+
+    def like(self, x: Array, body: Any) -> Array:
+        return self.cx.compute(x.shape, x.dtype, body)
+
+    def weighted(self, weights: Array, x: Array) -> Array:
+        return multiply(self.cx, weights, x, _by_token([*weights.shape[:4], x.shape[4]]))
+
+
+def attention(cx: Builder, *args: Any) -> list[Array]:
+    """As in the library, a row whose keys are all masked gives 0."""
+    work = _Attention(cx, *args)
+    scores = work.scores()
+    peak, total = exponentials(cx, scores, [4])
+    divisor = work.like(total, lambda at: where(total.at(at).eq(0), 1, total.at(at)))
+    scales = work.like(total, lambda at: where(peak.at(at).eq(math.inf), math.nan, 1 / divisor.at(at)))
+    weights = work.like(
+        scores, lambda at: apply("exp", scores.at(at) - softmax_shift(peak.at(at))) * scales.at(at)
+    )
+    logsumexp = work.like(total, lambda at: softmax_shift(peak.at(at)) + apply("log", divisor.at(at)))
+    return [_merged(work.weighted(weights, work.v)), logsumexp]
+
+
+def attention_backward(
+    cx: Builder, grad: Array, q: Array, k: Array, v: Array, out: Array, logsumexp: Array, *args: Any
+) -> list[Array]:
+    work = _Attention(cx, q, k, v, *args)
+    grad, out, logsumexp = (_split(x, work.key_heads) for x in (grad, out, logsumexp))
+    scores = work.scores()
+    weights = work.like(scores, lambda at: apply("exp", scores.at(at) - logsumexp.at(at[:4])))
+    of_v = work.weighted(_swapped(weights), grad)
+    mean = cx.sum(out.shape, [4], lambda at: grad.at(at) * out.at(at))
+    of_weights = multiply(cx, grad, _swapped(work.v))
+    of_scores = work.like(scores, lambda at: weights.at(at) * (of_weights.at(at) - mean.at(at)) * work.scale)
+    of_q, of_k = work.weighted(of_scores, work.k), work.weighted(_swapped(of_scores), work.q)
+    shared = (x if x.shape[2] == 1 else cx.sum(x.shape, [2], x.at) for x in (of_k, of_v))
+    return [_merged(x) for x in (of_q, *shared)]
+
+
+def _merged(x: Array) -> Array:
+    return x.reshape([x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]])

@@ -1,0 +1,1 @@
+"""Starts native kernels from Python, on torch's threads."""

@@ -1,0 +1,1 @@
+"""Rewrites and marks of each graph of ATen operators, just before lowering."""

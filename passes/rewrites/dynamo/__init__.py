@@ -1,0 +1,1 @@
+"""Rewrites of Dynamo's graph: the user's own calls, before autograd."""

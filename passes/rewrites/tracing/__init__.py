@@ -1,0 +1,1 @@
+"""What changes while AOTAutograd traces."""

@@ -1,0 +1,1 @@
+"""Chooses the blocks and warps of a kernel."""

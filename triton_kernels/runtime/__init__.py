@@ -1,0 +1,1 @@
+"""Compiles, launches and times Triton kernels."""
