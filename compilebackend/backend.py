@@ -36,6 +36,7 @@ from compilebackend.passes.rewrites.joint.partition import partition
 from compilebackend.passes.rewrites.tracing.expanded_targets import INTO_COPIES
 from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.settings import Settings, read_settings
+from compilebackend.torch_private.tensors import is_zero_tensor
 
 _QUIET_TOPICS = frozenset({"time", "cache"})  # the others describe work that a hit skips
 
@@ -236,7 +237,7 @@ def _without_autocast(program: Boxed) -> Boxed:
 
 def _with_zeros_filled(compiled: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
     """A ZeroTensor has sizes but no memory. Dynamo guards on which inputs are such."""
-    zeros = {at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and each._is_zerotensor()}
+    zeros = {at for at, each in enumerate(inputs) if isinstance(each, torch.Tensor) and is_zero_tensor(each)}
     if not zeros:
         return compiled
     return lambda *args: compiled(*(each.clone() if at in zeros else each for at, each in enumerate(args)))

@@ -7,13 +7,13 @@ import hashlib
 import pickle
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compilebackend.cache import environment, sources
 from compilebackend.cache.store import Store
 from compilebackend.passes.diagnostics import log
 from compilebackend.passes.memo import Kind, Memo
 from compilebackend.settings import Settings
+from compilebackend.torch_private.fakes import real_tensors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Disk(Memo):
         if (content := self.store.read(kind, self._name(key))) is None:
             return None
         try:
-            with _disable_current_modes():  # or constants would come back as fake tensors
+            with real_tensors():  # or constants would come back as fake tensors
                 return pickle.loads(content)
         except Exception as error:
             log("cache", f"ignored a {kind} that cannot be read: {error!r}")
@@ -33,7 +33,7 @@ class Disk(Memo):
 
     def put(self, kind: Kind, key: object, value: object) -> None:
         try:
-            with _disable_current_modes():
+            with real_tensors():
                 content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
         except Exception as error:
             log("cache", f"{kind} not kept: {error!r}")

@@ -19,13 +19,18 @@ import sympy
 import torch
 from torch._higher_order_ops.effects import has_effects
 from torch._library.utils import get_layout_constraint_tag
-from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compilebackend.cache import environment
 from compilebackend.passes.diagnostics import log
+from compilebackend.torch_private.fakes import FakeTensor, real_tensors
+from compilebackend.torch_private.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    OpOverloadPacket,
+    schema_of,
+)
+from compilebackend.torch_private.tensors import is_zero_tensor, storage_id
 
 _PRINTED = (type(None), type(...), bool, int, str, bytes, torch.dtype, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -158,9 +163,9 @@ class Fingerprint:
         self._devices.add(device)
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
             tensor = torch._C._functorch.get_unwrapped(tensor)
-        storage = self._storages.setdefault(tensor.untyped_storage()._cdata, len(self._storages))
+        storage = self._storages.setdefault(storage_id(tensor), len(self._storages))
         layout = self._text((*tensor.shape, *tensor.stride(), tensor.storage_offset()))
-        bits = tensor.requires_grad, tensor.is_conj(), tensor.is_neg(), tensor._is_zerotensor()
+        bits = tensor.requires_grad, tensor.is_conj(), tensor.is_neg(), is_zero_tensor(tensor)
         text = f"tensor {device} {tensor.dtype} {storage} {layout} {bits}"
         return text if type(tensor) is FakeTensor else f"{text} {_contents(tensor)}"
 
@@ -176,7 +181,7 @@ class Fingerprint:
 
 def _declaration(op: OpOverload) -> object:
     effects = has_effects(op), op in torch.fx.node._side_effectful_functions
-    return str(op._schema), op.tags, get_layout_constraint_tag(op), effects
+    return str(schema_of(op)), op.tags, get_layout_constraint_tag(op), effects
 
 
 def _notes(notes: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -202,7 +207,7 @@ def _target(module: GraphModule, node: Node) -> Any:
 
 
 def _contents(tensor: torch.Tensor) -> str:
-    with _disable_current_modes():
+    with real_tensors():
         return repr(tensor.cpu().contiguous().view(-1).view(torch.uint8).tolist())
 
 

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch._dynamo import symbolic_convert
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
 from compilebackend.program.program import Boxed
+from compilebackend.torch_private.fakes import FakeTensor
 
 _PLAIN: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter, FakeTensor, bool, int, float, type(None))
 _PLAIN += (torch.SymBool, torch.SymInt, torch.SymFloat)

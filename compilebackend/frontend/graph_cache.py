@@ -16,7 +16,6 @@ import torch
 from torch._functorch._aot_autograd import autograd_cache
 from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._library import custom_ops, simple_registry
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_any_only
 
@@ -30,6 +29,7 @@ from compilebackend.passes.memo import Memo
 from compilebackend.passes.propagation.registrations import has_kernel
 from compilebackend.program.program import Boxed
 from compilebackend.settings import Settings
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, schema_of
 
 HINT_BITS_PER_CLASS = 2  # code tuned for one symbolic size serves those in the same power of four
 
@@ -203,7 +203,7 @@ def _is_opaque(op: OpOverload, node: Node) -> bool:
     # Under `vmap` its batching rule is traced, and a batched tensor hides that it requires gradients.
     if tree_any_only(torch.Tensor, torch._C._functorch.is_functorch_wrapped_tensor, values):
         return False
-    written = values if op._schema.is_mutable else values[:1]
+    written = values if schema_of(op).is_mutable else values[:1]
     if tree_any_only(torch.Tensor, lambda tensor: tensor.requires_grad, written):
         return False
     rules = simple_registry.singleton.find(op.name()).torch_dispatch_rules._data

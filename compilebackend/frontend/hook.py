@@ -24,6 +24,7 @@ from compilebackend.passes.rewrites.dynamo.margin_losses import MARGIN_LOSSES
 from compilebackend.passes.rewrites.tracing.effects import forget_checkpoints, keep_effects
 from compilebackend.passes.rewrites.tracing.updates import respelling
 from compilebackend.settings import Settings, read_settings
+from compilebackend.torch_private.fakes import FakeTensor
 
 _MAX_WRAPPERS = 8  # Dynamo puts up to five around a backend, with DDP; the limit only ends a cycle
 _MOVED = (ImportError, AttributeError, KeyError, TypeError)
@@ -85,7 +86,7 @@ def _replace_python_kernels() -> None:
 def _ours_if_tracing(ours: Callable[..., Any], stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     from torch._subclasses.functional_tensor import FunctionalTensor
 
-    plain = args and type(args[0]) in (torch._subclasses.FakeTensor, FunctionalTensor)
+    plain = args and type(args[0]) in (FakeTensor, FunctionalTensor)
     usable = plain and args[0].device.type in ("cpu", "cuda") and _traces_for_cb()
     result = ours(*args, **kwargs) if usable else NotImplemented
     return stock(*args, **kwargs) if result is NotImplemented else result

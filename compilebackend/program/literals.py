@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 
 from compilebackend.passes.ir import sizes
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of
 
 aten = torch.ops.aten
 
@@ -71,10 +71,10 @@ class Literals:
             if target in _BINDINGS:
                 return _BINDINGS[target]
             path = "torch.ops"
-            for part in (target.namespace, target._opname, target._overloadname):
+            for part in (target.namespace, name_of(target), target._overloadname):
                 path = _attribute(path, part)
             prefix = "own" if target.namespace == "cb" else target.namespace  # kernels' names begin with cb
-            return self._defined(f"{prefix}_{target._opname}", path)
+            return self._defined(f"{prefix}_{name_of(target)}", path)
         if isinstance(target, HigherOrderOperator):
             name = target.name()
             if getattr(torch.ops.higher_order, name, None) is not target:

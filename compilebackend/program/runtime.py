@@ -15,6 +15,8 @@ from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.propagation.checks import conform
 from compilebackend.program.program import Boxed
 from compilebackend.program.readers import has_readers, listen
+from compilebackend.torch_private.fakes import real_tensors
+from compilebackend.torch_private.tensors import is_zero_tensor
 
 __all__ = [
     "cond",
@@ -92,7 +94,7 @@ def inherit(donor: Tensor, shape: Ints, strides: Ints) -> Tensor:
 
 def _count_alone() -> tuple[int, ...]:
     """Reference counts differ between versions of Python and torch, so they are measured on a like call."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with real_tensors():
         variable = empty_cpu((1,), (1,), torch.float32)
         return (lambda donor: _holders(donor))(variable)
 
@@ -102,7 +104,7 @@ _ALONE = _count_alone()
 
 def plain(tensor: Tensor) -> Tensor:
     """With its values in memory. A ZeroTensor has none, and a negated view holds their opposites."""
-    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
+    return tensor.clone() if is_zero_tensor(tensor) or tensor.is_neg() else tensor
 
 
 def unpacked(saved: Tensor, device: torch.device) -> Tensor:

@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 
 from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES
 from compilebackend.passes.ir import sizes
@@ -32,6 +31,7 @@ from compilebackend.program import runtime
 from compilebackend.program.literals import Literals, sizes_of, tuple_of
 from compilebackend.program.memory import Block, plan_memory
 from compilebackend.program.program import Loadable, Program
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
 aten = torch.ops.aten
 

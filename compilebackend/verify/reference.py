@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_map_only
 
 from compilebackend.passes.ir.sizes import stride_order
 from compilebackend.passes.lowering.symbolic import Symbols
 from compilebackend.passes.rewrites.editing import is_view
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, schema_of
+from compilebackend.torch_private.trees import tree_map_only
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def as_declared(node: Node, value: Any) -> Any:
 
 
 def _mutates(node: Node) -> bool:
-    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable
 
 
 def _can_repeat(node: Node) -> bool:

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compilebackend.cpu_kernels.llvm.host import host_key, this_host
 from compilebackend.cpu_kernels.products.problem import Problem, Tile
 from compilebackend.cpu_kernels.products.product import Product, Result
 from compilebackend.passes import memo
+from compilebackend.torch_private.fakes import real_tensors
 
 TRIAL = (128, 512, 512)  # rows, depth and columns: a linear layer that takes under a millisecond
 ROUNDS = 12  # a library has to win every one, which noise does not bring about
@@ -58,7 +57,7 @@ def _measure(onednn: bool) -> Multiplier:
     problem = Problem(rows, columns, depth, depth, 1, 1, depth, columns)
     result = Result((rows, columns), (columns, 1), torch.float32)
     own = Product.of("cb_trial", torch.float32, Tile.of(this_host()), problem, result).load()
-    with _disable_current_modes(), unset_fake_temporarily(), torch.autocast("cpu", enabled=False):
+    with real_tensors(), torch.autocast("cpu", enabled=False):
         x, weight = (torch.ones(n, depth, dtype=torch.float32, device="cpu") for n in (rows, columns))
         trials = {Multiplier.OWN: lambda: own(x, weight), Multiplier.BLAS: lambda: torch.mm(x, weight.t())}
         if onednn:

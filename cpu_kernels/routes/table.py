@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from torch._ops import OpOverload
-
 from compilebackend.cpu_kernels.routes import attention as library_attention
 from compilebackend.cpu_kernels.routes import convolution as library_convolution
 from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from compilebackend.passes.lowering.registry import Lowering, overloads
+from compilebackend.torch_private.operators import OpOverload
 
 _ROUTES: dict[str, Lowering] = {
     "mm": library_matmul.matmul,

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
 
 from compilebackend.passes.rewrites.editing import aliases, is_view
+from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.trees import tree_leaves
 
 MAX_GROWTH = 2  # a result with more elements than this times its operands' is cheaper to compute than to read
 SMALL_ELEMENTS = 1 << 18  # unless it is this small
@@ -32,7 +32,7 @@ def _is_pure(node: Node) -> bool:
     if not isinstance(op, OpOverload):
         return op is operator.getitem
     builtin = op.namespace in ("aten", "prims")
-    return builtin and not op._schema.is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
+    return builtin and not schema_of(op).is_mutable and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _is_only_read(node: Node, may_return: bool) -> bool:
@@ -40,7 +40,7 @@ def _is_only_read(node: Node, may_return: bool) -> bool:
 
     def reads(user: Node) -> bool:
         if isinstance(user.target, OpOverload) and user.target.namespace in ("aten", "cb"):
-            return not user.target._schema.is_mutable
+            return not schema_of(user.target).is_mutable
         return _is_pure(user) or (may_return and user.op == "output")
 
     return all(reads(user) for alias in aliases(node) for user in alias.users)

@@ -9,9 +9,9 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compilebackend.passes.ir.values import Expr, apply, bitcast, where
+from compilebackend.torch_private.fakes import real_tensors
 
 FRACTION_BITS, BIAS, INFINITY, MAGNITUDE = 23, 127, 0x7F800000, 0x7FFFFFFF  # of float32
 
@@ -35,7 +35,7 @@ def overflow_bits(dtype: torch.dtype) -> int:
     """What a number that is too large becomes: for float8_e4m3fn, NaN or 448, by torch's version."""
     if dtype != torch.float8_e4m3fn:
         return ENCODINGS[dtype].first_special
-    with _disable_current_modes():
+    with real_tensors():
         return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).view(torch.uint8))
 
 

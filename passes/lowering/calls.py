@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
@@ -13,6 +12,7 @@ from compilebackend.passes.ir.steps import Binding, Call, Strided, Variable, lea
 from compilebackend.passes.lowering import layouts
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.operators import by_schema, is_plain
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of, schema_of
 
 _NUMBER_DTYPES = (
     ((bool, torch.SymBool), torch.bool),
@@ -56,7 +56,7 @@ def exposed(cx: Builder, value: Any, fake: Any, shared: bool) -> Any:
 
 def _mutated(target: Any, args: Any, kwargs: Any) -> list[Strided]:
     if isinstance(target, OpOverload):
-        pairs = zip(target._schema.arguments, by_schema(target, args, kwargs))
+        pairs = zip(schema_of(target).arguments, by_schema(target, args, kwargs))
         written = [value for argument, value in pairs if argument.alias_info and argument.alias_info.is_write]
     else:
         written = [args, kwargs] if "mutation" in getattr(target, "__name__", "") else []
@@ -68,9 +68,9 @@ def add_call(cx: Builder, node: torch.fx.Node, lowered: Any, fakes: Any, reason:
     target = node.target
     is_operator = isinstance(target, (OpOverload, HigherOrderOperator))
     builtin = isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
-    aliases = isinstance(target, OpOverload) and any(r.alias_info for r in target._schema.returns)
-    aliases = aliases or (builtin and ("unsafe_" in target._opname and "index" not in target._opname))
-    pure = builtin and not (aliases or target._schema.is_mutable or "as_strided" in target._opname)
+    aliases = isinstance(target, OpOverload) and any(r.alias_info for r in schema_of(target).returns)
+    aliases = aliases or (builtin and ("unsafe_" in name_of(target) and "index" not in name_of(target)))
+    pure = builtin and not (aliases or schema_of(target).is_mutable or "as_strided" in name_of(target))
     args, kwargs = exposed(cx, lowered, fakes, shared=not pure)
     arrays = [leaf.array for leaf in leaves((args, kwargs)) if isinstance(leaf, Strided)]
     writes = tuple(cx.mutated(leaf.array).buffer for leaf in _mutated(target, args, kwargs))

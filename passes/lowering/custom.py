@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops import auto_functionalize
 from torch._library.utils import get_layout_constraint_tag
-from torch._ops import OpOverload
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array, replaced
@@ -27,6 +25,8 @@ from compilebackend.passes.propagation.aliasing import original
 from compilebackend.passes.propagation.checks import checked_call
 from compilebackend.passes.propagation.registrations import is_collective, is_custom
 from compilebackend.passes.rewrites.editing import is_view
+from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.trees import tree_leaves
 
 aten = torch.ops.aten
 
@@ -80,7 +80,9 @@ def _on_meta(cx: Builder, fake: Any) -> Any:
 
 def _functional(cx: Builder, node: Node, lowered: Any, fakes: Any) -> Any:
     op: Any = node.target
-    require(all(each.alias_info is None for each in (*op._schema.arguments, *op._schema.returns)), "aliases")
+    require(
+        all(each.alias_info is None for each in (*schema_of(op).arguments, *schema_of(op).returns)), "aliases"
+    )
     args, kwargs = _readable(cx, op, lowered, fakes)
     return _call(cx, op, args, kwargs, {}, node.meta.get("val"))
 
@@ -113,7 +115,7 @@ def _by_bases(cx: Builder, node: Node, lowered: Any, fakes: Any) -> list[Any]:
     if only_writes:
         return results if len(results) > 1 else results[0]
     copies = [
-        _copied(cx, each) if kind.alias_info else each for each, kind in zip(results, op._schema.returns)
+        _copied(cx, each) if kind.alias_info else each for each, kind in zip(results, schema_of(op).returns)
     ]
     return [*(copies or results), *_after(cx, bases)]
 
@@ -237,7 +239,7 @@ def _mutating_call(
 
     if _wants_contiguous(op):
         written = {name: _mapped(contiguous, each) for name, each in written.items()}
-    returns = op._schema.returns
+    returns = schema_of(op).returns
     fakes = list(fake[: len(returns)]) if isinstance(fake, (list, tuple)) else [fake]
     fakes = [... if result.alias_info else each for result, each in zip(returns, fakes)]
     values = _call(
@@ -262,7 +264,7 @@ def _call(cx: Builder, op: OpOverload, args: Any, kwargs: Any, written: dict[str
     if (
         written
         or original(op) is not op
-        or any(str(result.type) != "Tensor" for result in op._schema.returns)
+        or any(str(result.type) != "Tensor" for result in schema_of(op).returns)
     ):
         target, args = checked_call, (op, _outline(fake), tuple(written), *args)
     call = Call(

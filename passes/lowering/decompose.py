@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from compilebackend.passes.lowering.registry import Unsupported, overloads, require
+from compilebackend.torch_private.fakes import TorchDispatchMode, detect_fake_mode
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.trees import tree_leaves, tree_map
 
 # These decompositions change results, or drop an error that eager raises.
 _UNFAITHFUL = frozenset(
@@ -43,9 +42,9 @@ class _Pieces(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.namespace == "prim" or op._opname.startswith("sym_"):
+        if op.namespace == "prim" or name_of(op).startswith("sym_"):
             return op(*args, **kwargs)
-        require(not op._schema.is_mutable, f"its decomposition mutates with {op}")
+        require(not schema_of(op).is_mutable, f"its decomposition mutates with {op}")
         if op._can_decompose():
             with self:
                 return op.decompose(*args, **kwargs)
@@ -56,7 +55,7 @@ class _Pieces(TorchDispatchMode):
 
 def can_decompose(op: OpOverload) -> bool:
     random = torch.Tag.nondeterministic_seeded in op.tags
-    return op in decomposition_table and op not in _UNFAITHFUL and not random and not op._schema.is_mutable
+    return op in decomposition_table and op not in _UNFAITHFUL and not random and not schema_of(op).is_mutable
 
 
 @contextlib.contextmanager

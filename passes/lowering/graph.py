@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import GraphModule, Node
 
 from compilebackend.passes.ir.arrays import Array
@@ -46,6 +45,7 @@ from compilebackend.passes.lowering.registry import Unsupported, overloads, requ
 from compilebackend.passes.rewrites.aten.decisions import Exactness
 from compilebackend.passes.rewrites.editing import is_view
 from compilebackend.passes.rewrites.tracing.effects import KEEP
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in .*\n\s*(.*)')
 _TORCH_FOLDER = torch.__path__[0]

@@ -7,9 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._pytree import tree_leaves
 
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.arrays import Array
@@ -18,6 +15,10 @@ from compilebackend.passes.ir.steps import leaves
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.decompose import can_decompose, decompose
 from compilebackend.passes.lowering.registry import BY_NAME, LOWERINGS, Unsupported, require
+from compilebackend.torch_private.fakes import FakeTensor, real_tensors
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.tensors import is_zero_tensor
+from compilebackend.torch_private.trees import tree_leaves
 
 MAX_DECOMPOSITION_DEPTH = 8  # some decompositions are written in terms of each other
 
@@ -26,7 +27,7 @@ _SORTING = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
 
 def is_plain(cx: Builder, fake: torch.Tensor) -> bool:
     """Whether a kernel can read and write such a tensor."""
-    plain = fake.layout == torch.strided and not (fake.is_neg() or fake.is_nested or fake._is_zerotensor())
+    plain = fake.layout == torch.strided and not (fake.is_neg() or fake.is_nested or is_zero_tensor(fake))
     return plain and fake.dtype in values.DTYPES and cx.options.target(fake.device) is not None
 
 
@@ -40,7 +41,7 @@ def constant(cx: Builder, value: Any) -> Any:
     real = value.constant if isinstance(value, FakeTensor) else value
     require(real is not None, "a tensor from outside the graph")
     if real.numel() == 1 and real.device.type == "cpu" and is_plain(cx, real):
-        with unset_fake_temporarily(), torch.utils._python_dispatch._disable_current_modes():
+        with real_tensors():
             number = real.item()
         device, cx.device = cx.device, real.device
         array = cx.compute(tuple(real.shape), real.dtype, lambda _: number)
@@ -54,7 +55,7 @@ def constant(cx: Builder, value: Any) -> Any:
 
 
 def by_schema(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    rest = op._schema.arguments[len(args) :]
+    rest = schema_of(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
@@ -81,7 +82,7 @@ def _require_writable(cx: Builder, results: list[Any]) -> None:
 def _why_not_lowered(op: OpOverload) -> str:
     if torch.Tag.nondeterministic_seeded in op.tags:
         return "it draws from eager's random stream"
-    return "sorting stays with ATen" if op._opname in _SORTING else "no lowering"
+    return "sorting stays with ATen" if name_of(op) in _SORTING else "no lowering"
 
 
 def _on_device(cx: Builder, argument: Any) -> Any:
@@ -126,7 +127,7 @@ def lower_operator(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, fake: 
     with _describing(cx, op, by_schema(op, *fakes), results):
         result = _routed(cx, op, lowered, fakes, depth)
         made = {buffer for step in cx.graph.steps[start:] for buffer in _made_by(step)}
-        is_view = op.is_view or op._schema.is_mutable or op._opname == "_unsafe_view"
+        is_view = op.is_view or schema_of(op).is_mutable or name_of(op) == "_unsafe_view"
         is_view = is_view or (cx.in_place and not depth and result.buffer.version > 0)
         parts = result if isinstance(fake, (list, tuple)) else [result]
         finished = (_finish(cx, each, meta, is_view, made) for each, meta in zip(parts, cx.outs))

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
+
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 Lowering = Callable[..., Any]
 F = TypeVar("F", bound=Lowering)
@@ -43,7 +44,7 @@ def _named(name: str) -> list[OpOverload]:
     if overload:
         return [getattr(packet, overload)] if overload in packet.overloads() else []
     found = [getattr(packet, each) for each in packet.overloads()]
-    return [op for op in found if not op._schema.is_mutable and torch._C._dispatch_has_kernel(op.name())]
+    return [op for op in found if not schema_of(op).is_mutable and torch._C._dispatch_has_kernel(op.name())]
 
 
 def lowers(names: str) -> Callable[[F], F]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
-from torch._ops import OpOverload
 
 from compilebackend.passes.propagation.registrations import has_kernel, is_custom
 from compilebackend.passes.propagation.signature import bind, returned_argument
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
 
 _NAMESPACE = "cb_unaliased"
 _LAYOUT_TAGS = (
@@ -28,7 +28,7 @@ _bodies: dict[str, Callable[..., Any]] = {}
 
 
 def needs_twin(op: Any) -> bool:
-    if not isinstance(op, OpOverload) or all(result.alias_info is None for result in op._schema.returns):
+    if not isinstance(op, OpOverload) or all(result.alias_info is None for result in schema_of(op).returns):
         return False
     return is_custom(op) and not can_auto_functionalize(op) and not has_kernel(op, "Functionalize")
 
@@ -36,7 +36,7 @@ def needs_twin(op: Any) -> bool:
 def call_twin(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Calls `op` through an operator that does not return the arguments it mutates."""
     others = twin(op)(*args, **kwargs)
-    sources = [returned_argument(op, result) for result in op._schema.returns]
+    sources = [returned_argument(op, result) for result in schema_of(op).returns]
     remaining = iter(_unpacked(others, sources.count(None)))
     arguments = bind(op, args, kwargs)
     return _packed([next(remaining) if source is None else arguments[source] for source in sources])
@@ -44,7 +44,7 @@ def call_twin(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
 
 @functools.cache
 def twin(op: OpOverload) -> Callable[..., Any]:
-    schema = op._schema
+    schema = schema_of(op)
     kept = [index for index, result in enumerate(schema.returns) if returned_argument(op, result) is None]
 
     def without_aliases(*args: Any, **kwargs: Any) -> Any:
@@ -70,12 +70,12 @@ def twin(op: OpOverload) -> Callable[..., Any]:
 
 def original(op: OpOverload) -> OpOverload:
     """The operator as the user knows it."""
-    return _originals[op._opname] if op.namespace == _NAMESPACE else op
+    return _originals[name_of(op)] if op.namespace == _NAMESPACE else op
 
 
 def to_call(op: OpOverload) -> Callable[..., Any]:
     """A twin is passed by, since torch would blame it for returning a view that its schema hides."""
-    return _bodies[op._opname] if op.namespace == _NAMESPACE else op
+    return _bodies[name_of(op)] if op.namespace == _NAMESPACE else op
 
 
 def _unpacked(results: Any, count: int) -> Sequence[Any]:

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map
 
 from compilebackend.passes.ir.steps import leaves
 from compilebackend.passes.propagation import inference
@@ -16,6 +14,9 @@ from compilebackend.passes.propagation.aliasing import to_call
 from compilebackend.passes.propagation.findings import Finding, Kind, report
 from compilebackend.passes.propagation.signature import TensorSpec, dense_strides, describe
 from compilebackend.passes.propagation.snippet import corrected_fake_kernel
+from compilebackend.torch_private.operators import OpOverload
+from compilebackend.torch_private.tensors import is_zero_tensor
+from compilebackend.torch_private.trees import tree_map
 
 Declared = tuple[int | None, ...]  # None depends on data and is not checked
 
@@ -74,7 +75,7 @@ def conform(
         raise _mismatch(actual, op_name, position, sizes, strides, dtype, device)
     if actual.dtype is not dtype or actual.device != device or not _agree(sizes, actual.shape):
         raise _mismatch(actual, op_name, position, sizes, strides, dtype, device)
-    if actual._is_zerotensor() or actual.is_neg() or actual.is_conj():
+    if is_zero_tensor(actual) or actual.is_neg() or actual.is_conj():
         actual = actual.clone()
     if _agree(strides, actual.stride()):
         return actual

@@ -10,7 +10,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensorMode,
@@ -33,6 +32,7 @@ from compilebackend.passes.propagation.signature import (
     unbind,
 )
 from compilebackend.passes.propagation.symbols import Variable, materialize, number, rename, symbols_in
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 _CONSTANTS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PASSABLE = (TensorSpec, sympy.Expr, type(None), torch.Generator, *_CONSTANTS)
@@ -224,7 +224,7 @@ def _as_lists(value: Any) -> Any:
 
 
 def _with_lists(op: OpOverload, results: Any) -> Any:
-    return tuple(map(_as_lists, results)) if len(op._schema.returns) > 1 else _as_lists(results)
+    return tuple(map(_as_lists, results)) if len(schema_of(op).returns) > 1 else _as_lists(results)
 
 
 def _result_spec(leaf: Any) -> Any:

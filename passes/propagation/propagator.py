@@ -9,9 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import exc
-from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
@@ -30,6 +28,8 @@ from compilebackend.passes.propagation.signature import (
     unbind,
 )
 from compilebackend.passes.propagation.strides import with_eager_strides
+from compilebackend.torch_private.fakes import FakeTensorMode
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 # A fake kernel raises these on purpose, and Dynamo knows what to do with them.
 _DELIBERATE = (
@@ -96,7 +96,7 @@ class _Propagator:
         return results
 
     def _note_sharing(self, op: OpOverload, arguments: list[Any], results: Any) -> None:
-        declared = op._schema.returns
+        declared = schema_of(op).returns
         each = zip(declared, results if len(declared) > 1 else [results])
         fresh = tensors_in([value for result, value in each if returned_argument(op, result) is None])
         given = {storage_of(t) for t in tensors_in(arguments) if t.layout is torch.strided}
@@ -156,7 +156,7 @@ class _CustomCall:
     def _without_fake_kernel(self) -> Any:
         if self.mode.can_run_unsafe_fallback(self.op):  # torch's own, which it can run on zeros
             return self.declared()
-        if not self.op._schema.returns:
+        if not schema_of(self.op).returns:
             raise CannotInfer(
                 "it has no fake kernel, returns nothing and mutates nothing: a graph would drop it"
             )

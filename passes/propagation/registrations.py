@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch._library import custom_ops, simple_registry
 from torch._library import utils as library
-from torch._ops import OpOverload
+
+from compilebackend.torch_private.operators import OpOverload
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem")
 _EVERY_DEVICE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")

@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
@@ -21,6 +19,9 @@ from torch.utils import _pytree as pytree
 from compilebackend.passes.propagation.registrations import is_collective
 from compilebackend.passes.propagation.rollback import Snapshot, is_library
 from compilebackend.passes.propagation.signature import SYMBOLIC, bind, tensors_in
+from compilebackend.torch_private.fakes import FakeTensor, FakeTensorMode
+from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.tensors import storage_id
 
 _MEMORY_ACCESS = {
     "numpy": "converts a tensor to NumPy",
@@ -52,14 +53,14 @@ class _MockKernel:
 
 
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    if not op._schema.is_mutable:
+    if not schema_of(op).is_mutable:
         return []
-    pairs = zip(op._schema.arguments, bind(op, args, kwargs))
+    pairs = zip(schema_of(op).arguments, bind(op, args, kwargs))
     return tensors_in([value for a, value in pairs if a.alias_info is not None and a.alias_info.is_write])
 
 
 def storage_of(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(storage_id(tensor))
 
 
 def _forbid_pointers(tensors: list[torch.Tensor], forbid: bool) -> None:

@@ -8,8 +8,9 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
+
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 Size: TypeAlias = int | sympy.Expr
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -53,12 +54,12 @@ def plain(size: Size) -> Size:
 
 def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """Every argument in the schema's order; the dispatcher leaves out those that have their default."""
-    rest = op._schema.arguments[len(args) :]
+    rest = schema_of(op).arguments[len(args) :]
     return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 def unbind(op: OpOverload, values: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
-    pairs = list(zip(op._schema.arguments, values))
+    pairs = list(zip(schema_of(op).arguments, values))
     return [v for a, v in pairs if not a.kwarg_only], {a.name: v for a, v in pairs if a.kwarg_only}
 
 
@@ -100,5 +101,5 @@ def returned_argument(op: OpOverload, result: torch.Argument) -> int | None:
     """The position of the mutated argument that the schema says `result` is."""
     if result.alias_info is None or not result.alias_info.is_write:
         return None
-    marks = [argument.alias_info and argument.alias_info.before_set for argument in op._schema.arguments]
+    marks = [argument.alias_info and argument.alias_info.before_set for argument in schema_of(op).arguments]
     return marks.index(result.alias_info.before_set) if result.alias_info.before_set in marks else None

@@ -8,10 +8,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 
 from compilebackend.passes.propagation.signature import Call, Size, TensorSpec, axis_order, returned_argument
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 # Each operator's latest traced call and its declared results, for repairs that happen at run time.
 _declarations: dict[str, tuple[Call, Any]] = {}
@@ -34,10 +34,10 @@ def fake_kernel(call: Call, results: Any) -> str:
 
 def blank_fake_kernel(op: OpOverload) -> str:
     """For an operator whose results are unknown: the author fills in the sizes."""
-    tensors = [_name(a) for a in op._schema.arguments if str(a.type) == "Tensor"]
+    tensors = [_name(a) for a in schema_of(op).arguments if str(a.type) == "Tensor"]
     tensor = f"{tensors[0]}.new_empty(...)" if tensors else "torch.empty(..., device=...)"
     blanks = {"Tensor": tensor, "Optional[Tensor]": tensor, "List[Tensor]": f"[{tensor}, ...]"}
-    returned = ", ".join(blanks.get(str(result.type), "...") for result in op._schema.returns)
+    returned = ", ".join(blanks.get(str(result.type), "...") for result in schema_of(op).returns)
     advice = "# Give each result's sizes; torch.library.get_ctx().new_dynamic_size() if they depend on data."
     return _function(op, [advice, f"return {returned}"] if returned else ["return None"])
 
@@ -48,7 +48,7 @@ def _name(argument: torch.Argument) -> str:
 
 def _function(op: OpOverload, body: list[str]) -> str:
     parameters = []
-    for argument in op._schema.arguments:
+    for argument in schema_of(op).arguments:
         if argument.kwarg_only and "*" not in parameters:
             parameters.append("*")
         default = f"={argument.default_value!r}" if argument.has_default_value() else ""
@@ -67,7 +67,7 @@ def _named(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 class _Writer:
     def __init__(self, call: Call) -> None:
-        self.op, self.schema = call.op, call.op._schema
+        self.op, self.schema = call.op, schema_of(call.op)
         pairs = zip(self.schema.arguments, call.arguments)
         self.named = [pair for argument, value in pairs for pair in _named(_name(argument), value)]
         self.tensors = [(name, value) for name, value in self.named if isinstance(value, TensorSpec)]

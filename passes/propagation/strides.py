@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
+
+from compilebackend.torch_private.fakes import FakeTensor
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
 
 Order = list[int]  # dimensions, from the fastest to the slowest
 
@@ -152,11 +153,11 @@ def _rule_for(op: Any) -> Rule | None:
     if (
         not isinstance(op, OpOverload)
         or op.namespace != "aten"
-        or any(r.alias_info for r in op._schema.returns)
+        or any(r.alias_info for r in schema_of(op).returns)
     ):
         return None
     usual = _elementwise if torch.Tag.pointwise in op.tags and not op._can_decompose() else None
-    return _RULES.get(op.__name__, _RULES.get(op._opname, usual))
+    return _RULES.get(op.__name__, _RULES.get(name_of(op), usual))
 
 
 def _layout(x: torch.Tensor) -> Layout | None:

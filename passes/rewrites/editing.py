@@ -6,9 +6,10 @@ import operator
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
 from torch.fx import Graph, GraphModule, Node, map_arg
+
+from compilebackend.torch_private.fakes import detect_fake_mode
+from compilebackend.torch_private.operators import OpOverload, name_of
 
 _INHERITED = ("stack_trace", "partitioner_tag", "recompute", "ac_graph_id", "seq_nr", "custom")
 
@@ -28,14 +29,14 @@ def is_view(node: Node) -> bool:
     if target is operator.getitem:
         return is_view(node.args[0])
     return isinstance(target, OpOverload) and (
-        target.is_view or target._opname.startswith(("_unsafe_view", "unsafe_"))
+        target.is_view or name_of(target).startswith(("_unsafe_view", "unsafe_"))
     )
 
 
 def starts_collective(target: Any) -> bool:
     """It goes on reading its operands and writing its results until `wait_tensor`."""
     namespace = getattr(target, "namespace", "")
-    return namespace.startswith(("_c10d_functional", "_dtensor")) and not target._opname.startswith("wait")
+    return namespace.startswith(("_c10d_functional", "_dtensor")) and not name_of(target).startswith("wait")
 
 
 def aliases(node: Node) -> list[Node]:

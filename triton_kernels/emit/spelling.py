@@ -9,6 +9,7 @@ import torch
 
 from compilebackend.passes.ir.printing import short_name
 from compilebackend.passes.ir.values import NARROW_FLOATS, Expr, const
+from compilebackend.torch_private.fakes import real_tensors
 
 _SIGNATURES = {
     torch.float16: "fp16",
@@ -78,5 +79,5 @@ def narrowed(text: str, dtype: torch.dtype) -> str:
 @functools.cache
 def _overflow_code(dtype: torch.dtype) -> int:
     """Whether e4m3 saturates or becomes NaN depends on the version of torch."""
-    with torch.utils._python_dispatch._disable_current_modes():
+    with real_tensors():
         return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).view(torch.uint8))

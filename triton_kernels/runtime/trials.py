@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.sizes import hint
+from compilebackend.torch_private.fakes import real_tensors
 from compilebackend.triton_kernels.runtime.launcher import Artifact
 
 Run = Callable[[], object]
@@ -27,7 +27,7 @@ SAME = {2: 1e-2, 4: 1e-3, 8: 1e-9}  # by item size: the relative distance that r
 @contextlib.contextmanager
 def on_real_device(device: torch.device) -> Iterator[None]:
     """A compile runs among fake tensors."""
-    with _disable_current_modes(), torch.no_grad(), torch.cuda.device(device):
+    with real_tensors(), torch.no_grad(), torch.cuda.device(device):
         yield
 
 

@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._pytree import tree_map
 
 from compilebackend.cudagraphs.compiled.loading import GraphedProgram
 from compilebackend.cudagraphs.engine import operators
@@ -17,6 +15,8 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Strided, Subgraph, Variable, leaves
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of
+from compilebackend.torch_private.trees import tree_map
 
 Step = Kernel | Call
 
@@ -84,7 +84,7 @@ def _call_obstacle(call: Call, graph: Graph[Kernel]) -> Reason | None:
         described = tree_map(_operand, arguments, is_leaf=lambda each: isinstance(each, (Strided, Variable)))
         if reason := operators.obstacle(target, described):
             return reason
-        if target._opname in operators.SEED_READERS:
+        if name_of(target) in operators.SEED_READERS:
             operands = list(leaves([v for k, v in arguments.items() if k not in operators.SEED_ARGUMENTS]))
     elif not call.produces and not call.writes:  # Python that reads a tensor, and gives a number
         return Reason.SYNC

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from compilebackend.cudagraphs.engine import operators
 from compilebackend.cudagraphs.engine.layouts import is_plain, version
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable, user_line
+from compilebackend.torch_private.fakes import TorchDispatchMode
+from compilebackend.torch_private.operators import OpOverload, name_of
+from compilebackend.torch_private.trees import tree_map_only
 
 _RESTRIDING = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"})
 
@@ -121,7 +121,7 @@ class Observer(TorchDispatchMode):
         if self._capturing and (reason := self._obstacle(op, arguments, tensors)):
             self._refuse(reason, op)
         self._note_arguments(op, arguments, list(filter(is_plain, tensors)))
-        if op._opname in operators.SEED_READERS:
+        if name_of(op) in operators.SEED_READERS:
             results = operators.call_with_seeds_placed(op, *args, **kwargs)
         else:
             results = op(*args, **kwargs)
@@ -137,13 +137,13 @@ class Observer(TorchDispatchMode):
 
     def _note_arguments(self, op: OpOverload, arguments: dict[str, Any], tensors: list[Tensor]) -> None:
         self.ran_backward |= torch._C._current_graph_task_id() != self._task
-        if op._opname == "lift_fresh":  # `torch.tensor` made its argument out of sight
+        if name_of(op) == "lift_fresh":  # `torch.tensor` made its argument out of sight
             return
         for tensor in tensors:
             if not self.knows(tensor):
                 owner = tensor if tensor._base is None else tensor._base
                 self._outside[tensor.untyped_storage()] = Outsider(weakref.ref(owner), version(owner))
-            if op._opname in _RESTRIDING:
+            if name_of(op) in _RESTRIDING:
                 self.restrided.add(tensor.untyped_storage())
         self.written.update(t.untyped_storage() for t in operators.written_by(op, arguments) if is_plain(t))
 
@@ -152,7 +152,7 @@ class Observer(TorchDispatchMode):
             return Reason.UNSUPPORTED_VALUE
         target = arguments.get("device")
         on_gpu = any(tensor.is_cuda for tensor in tensors) or (target is not None and target.type == "cuda")
-        if op._opname == "lift_fresh":
+        if name_of(op) == "lift_fresh":
             return Reason.HOST_WORK if on_gpu and tensors[0].numel() else None
         if any(t.is_cuda and t.get_device() != self._device for t in tensors):
             return Reason.DEVICES

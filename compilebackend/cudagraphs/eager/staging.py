@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from compilebackend.cudagraphs.eager.calls import Call
 from compilebackend.cudagraphs.eager.observer import Observer
@@ -19,6 +18,7 @@ from compilebackend.cudagraphs.eager.trees import Builder, outline_result
 from compilebackend.cudagraphs.engine import torch_state
 from compilebackend.cudagraphs.engine.recorder import Recorder
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.torch_private.trees import tree_map_only
 
 _UNSTEADY = "the function does something else than on its last call"
 

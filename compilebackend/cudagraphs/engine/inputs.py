@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilebackend.cudagraphs.engine.layouts import Layout, borrow, may_overlap, span, storage_id
+from compilebackend.cudagraphs.engine.layouts import Layout, borrow, may_overlap, span
+from compilebackend.torch_private.tensors import storage_id
 
 
 class Inputs:

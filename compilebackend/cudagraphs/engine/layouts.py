@@ -60,10 +60,6 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def storage_id(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 def borrow_storage(storage: UntypedStorage) -> UntypedStorage:
     return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
 

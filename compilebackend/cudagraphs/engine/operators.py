@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tag, Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
 
 from compilebackend.cudagraphs.engine.skips import Reason
 from compilebackend.cudagraphs.engine.vetted import is_vetted
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.trees import tree_leaves
 
 _PUTS = frozenset({"index_put", "index_put_", "_index_put_impl", "_index_put_impl_", "_unsafe_index_put"})
 _GATHERS = frozenset({"index", "_unsafe_index"})
@@ -55,12 +55,12 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**dict(zip((argument.name for argument in op._schema.arguments), args)), **kwargs}
+    return {**dict(zip((argument.name for argument in schema_of(op).arguments), args)), **kwargs}
 
 
 def written_by(op: OpOverload, arguments: Mapping[str, Any]) -> list[Tensor]:
-    names = [a.name for a in op._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
-    if "batch_norm" in op._opname and "backward" not in op._opname and arguments.get("training", True):
+    names = [a.name for a in schema_of(op).arguments if a.alias_info is not None and a.alias_info.is_write]
+    if "batch_norm" in name_of(op) and "backward" not in name_of(op) and arguments.get("training", True):
         names += ["running_mean", "running_var"]  # which most of their schemas do not admit to
     return tensors_in([arguments.get(name) for name in names])
 
@@ -80,7 +80,7 @@ def obstacle(op: OpOverload, arguments: dict[str, Any]) -> Reason | None:
 
     A 0-d CPU operand passes: the caller answers for its value.
     """
-    name = op._opname
+    name = name_of(op)
     if Tag.cudagraph_unsafe in op.tags or op.namespace in _COLLECTIVES:
         return Reason.UNSAFE_OPERATOR
     if isinstance(arguments.get("generator"), torch.Generator):

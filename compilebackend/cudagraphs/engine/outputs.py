@@ -10,16 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from compilebackend.cudagraphs.engine.layouts import (
-    Layout,
-    borrow,
-    borrow_storage,
-    is_dense,
-    is_plain,
-    storage_id,
-)
+from compilebackend.cudagraphs.engine.layouts import Layout, borrow, borrow_storage, is_dense, is_plain
 from compilebackend.cudagraphs.engine.pools import Lease, Pool, is_leased
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.torch_private.tensors import is_zero_tensor, storage_id
 
 
 def _clone_by_copy(tensors: list[Tensor]) -> list[Tensor]:
@@ -102,7 +96,7 @@ class Outputs:
 
 
 def _is_constant(result: Any, visible: bool) -> bool:
-    if not isinstance(result, Tensor) or result._is_zerotensor():
+    if not isinstance(result, Tensor) or is_zero_tensor(result):
         return True
     if not is_plain(result):
         raise Uncapturable(Reason.UNSUPPORTED_VALUE, f"a {result.layout} {type(result).__name__} result")

@@ -11,9 +11,9 @@ from torch import Tensor, UntypedStorage, nn
 
 from compilebackend.cudagraphs.engine import costs
 from compilebackend.cudagraphs.engine.facts import Facts
-from compilebackend.cudagraphs.engine.layouts import storage_id
 from compilebackend.cudagraphs.engine.pools import is_leased
 from compilebackend.cudagraphs.engine.skips import Reason, Skip
+from compilebackend.torch_private.tensors import storage_id
 
 ADDRESSES_PER_INPUT = 128  # enough for one function that serves every layer of a model
 

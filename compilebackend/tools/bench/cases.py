@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from compilebackend.torch_private.trees import tree_leaves, tree_map_only
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -10,15 +10,15 @@ import operator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from compilebackend import pipeline
 from compilebackend.dump.folder import Dump
 from compilebackend.passes.regions import Region
 from compilebackend.pipeline import Compiled
 from compilebackend.program.program import Program
+from compilebackend.torch_private.fakes import FakeTensor
+from compilebackend.torch_private.trees import tree_leaves, tree_map, tree_map_only
 
 _NO_PROGRAM = Program("", {}, {})
 

@@ -25,6 +25,7 @@ from compilebackend.passes.lowering.ops.views import (
     wrap,
 )
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of
 
 MAX_SELECTED_PIECES = 4  # a cat that selects computes every piece at each element; more are written in turn
 _MISFIT = "a source of another size than its place"
@@ -176,7 +177,7 @@ def diagonal_scatter(cx: Builder, x: Array, piece: Array, offset: int, first: in
     require(piece.rank == x.rank - 1, _MISFIT)
     into = diagonal_of(result, piece.shape[-1], offset, first, second)
     require(
-        into.shape == piece.shape and (cx.op._opname == "diagonal_backward" or length == piece.shape[-1]),
+        into.shape == piece.shape and (name_of(cx.op) == "diagonal_backward" or length == piece.shape[-1]),
         _MISFIT,
     )
     cx.write(into, lambda at: converted(cx, piece.at(at), piece.dtype, x.dtype))

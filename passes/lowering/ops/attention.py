@@ -7,10 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._pytree import tree_map
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
@@ -22,6 +20,9 @@ from compilebackend.passes.lowering.calls import exposed, name_value
 from compilebackend.passes.lowering.layouts import readable
 from compilebackend.passes.lowering.operators import by_schema
 from compilebackend.passes.lowering.registry import overloads
+from compilebackend.torch_private.fakes import FakeTensorMode
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.trees import tree_map
 
 GPU_ALIGNMENT = 16  # bytes: the fused kernels load this much at a time, from the start of every row
 
@@ -57,7 +58,7 @@ def heads(cx: Builder, x: Array) -> Strided:
 def add_attention(cx: Builder, node: torch.fx.Node, lowered: Any, fakes: Any) -> Any:
     """`lowered` and `fakes` are the node's `(args, kwargs)` in both forms."""
     op: Any = node.target
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in schema_of(op).arguments]
     given = dict(zip(names, by_schema(op, *fakes)))
     operands = {
         name: _operand(cx, op, name, value, given[name])
@@ -67,7 +68,7 @@ def add_attention(cx: Builder, node: torch.fx.Node, lowered: Any, fakes: Any) ->
     results, value = name_value(cx, node.meta["val"], bindings)
     if any(_is_reordered(cx, operands[name], given[name]) for name in _BY_HEAD):
         _follow_operands(cx, op, operands, results)
-    draws = "backward" not in op._opname and given["dropout_p"] != 0
+    draws = "backward" not in name_of(op) and given["dropout_p"] != 0
     args, kwargs = _as_called(op, operands)
     ordered = draws or bool(bindings)
     cx.graph.steps.append(Call(op, args, kwargs, results, cx.origin, ordered=ordered, bindings=(*bindings,)))
@@ -75,7 +76,7 @@ def add_attention(cx: Builder, node: torch.fx.Node, lowered: Any, fakes: Any) ->
 
 
 def _as_called(op: OpOverload, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    schema = op._schema.arguments
+    schema = schema_of(op).arguments
     keywords = {a.name: named[a.name] for a in schema if a.kwarg_only and named[a.name] is not None}
     return tuple(named[a.name] for a in schema if not a.kwarg_only), keywords
 
@@ -86,7 +87,7 @@ def _operand(cx: Builder, op: OpOverload, name: str, value: Any, fake: Any) -> A
     alignment = 1 if value.buffer.device.type == "cpu" else GPU_ALIGNMENT // value.dtype.itemsize
     # Rows of another length are aligned only as eager padded them.
     if sizes.exact_div(value.shape[-1], alignment) is not None and 0 not in value.shape:
-        if name in _BY_HEAD or name == "out" or (name in _BY_TOKEN and "cudnn" in op._opname):
+        if name in _BY_HEAD or name == "out" or (name in _BY_TOKEN and "cudnn" in name_of(op)):
             return heads(cx, value)
         if name in _BY_TOKEN:
             return readable(cx, value, by_token(value.shape), alignment=alignment)
@@ -115,7 +116,7 @@ def _follow_operands(cx: Builder, op: OpOverload, operands: dict[str, Any], resu
         examples = tree_map(example, operands, is_leaf=lambda leaf: isinstance(leaf, tuple))
         args, kwargs = _as_called(op, examples)
         found = op(*args, **kwargs)
-    count = 3 if "backward" in op._opname else 1
+    count = 3 if "backward" in name_of(op) else 1
     for buffer, fake in zip(leaves(results[:count]), found):
         if isinstance(buffer, Buffer):
             cx.eager_strides[buffer] = buffer.strides

@@ -14,6 +14,7 @@ from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.creation import fill_value
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of
 
 
 def _padded_dims(x: Array, pads: Sequence[Size]) -> Iterator[tuple[int, Size]]:
@@ -90,7 +91,7 @@ def _without_replicas(cx: Builder, grad: Array, dim: int, before: Size, extent: 
 @lowers("""reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
     replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward""")
 def edge_pad_backward(cx: Builder, grad: Array, x: Array, pads: Sequence[Size]) -> Array:
-    fold = _without_reflections if "reflection" in cx.op._opname else _without_replicas
+    fold = _without_reflections if "reflection" in name_of(cx.op) else _without_replicas
     for dim, before in _padded_dims(x, pads):
         grad = fold(cx, grad, dim, before, x.shape[dim])
     return grad

@@ -13,6 +13,7 @@ from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.values import Expr, Fault, where
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of, schema_of
 
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
@@ -40,7 +41,7 @@ def fill_value(cx: Builder, number: Any, dtype: torch.dtype) -> Expr:
 
 
 def _filled(cx: Builder, number: Any) -> Array:
-    options = dict(zip((argument.name for argument in cx.op._schema.arguments), cx.fake_args))
+    options = dict(zip((argument.name for argument in schema_of(cx.op).arguments), cx.fake_args))
     require(not options.get("pin_memory"), "pinned memory")
     return cx.result(lambda _: fill_value(cx, number, cx.out.dtype))
 
@@ -178,5 +179,5 @@ def copy_(cx: Builder, into: Array, x: Any, *_: Any) -> Array:
 def triangle(cx: Builder, x: Array, diagonal: Any) -> Array:
     """A diagonal beyond the matrix is moved to its edge, since an index near the largest would overflow."""
     diagonal = sizes.minimum(sizes.maximum(diagonal, -x.shape[-2]), x.shape[-1])
-    side = 1 if cx.op._opname == "tril" else -1
+    side = 1 if name_of(cx.op) == "tril" else -1
     return cx.result(lambda at: where(values.nonneg((at[-2] - at[-1] + diagonal) * side), x.at(at), 0))

@@ -15,6 +15,7 @@ from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops import creation, pointwise, reductions
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.registry import LOWERINGS, Lowering, lowers, overloads
+from compilebackend.torch_private.operators import name_of
 
 _ELEMENTWISE = """add sub mul div neg abs reciprocal pow maximum minimum addcmul addcdiv lerp sigmoid floor
     ceil trunc round frac sign clamp_min clamp_max"""
@@ -86,7 +87,7 @@ def _adam_update(
 def fused_adam(cx: Builder, *args: Any) -> list[Array]:
     """Left to ATen, its functional form would copy every tensor twice."""
     lists, steps, options = [each for each in args[:5] if each], args[5], args[6:]
-    decoupled = cx.op._opname.endswith("w")
+    decoupled = name_of(cx.op).endswith("w")
     rate = options[0].reshape([]) if isinstance(options[0], Array) else options[0]
     rows = [_adam_update(cx, decoupled, row, step, (rate, *options[1:])) for *row, step in zip(*lists, steps)]
     return [each for column in zip(*rows) for each in column]

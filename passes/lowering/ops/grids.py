@@ -19,6 +19,7 @@ from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.scatters import accumulator, scatter_into
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of
 
 LINEAR, NEAREST, CUBIC = range(3)  # ATen's numbers for `interpolation_mode`
 ZEROS, BORDER, REFLECTION = range(3)  # and for `padding_mode`
@@ -84,7 +85,7 @@ def _corners(cx: Builder, x: Array, grid: Array, options: Sequence[Any]) -> list
     narrow_on_cpu = cx.device.type == "cpu" and x.dtype in values.NARROW_FLOATS
     require(not narrow_on_cpu, "on a CPU, eager rounds each step of a position to half precision")
     mode, padding, aligned = options or (LINEAR, ZEROS, True)  # the one kind that cuDNN has
-    on_cpu, is_backward = cx.device.type == "cpu", "backward" in cx.op._opname
+    on_cpu, is_backward = cx.device.type == "cpu", "backward" in name_of(cx.op)
     nan = 0 if mode == CUBIC or (on_cpu and x.rank == 4) else -1 if is_backward else int(on_cpu)
     sampler = Sampler(mode, padding, aligned, nan)
     shape = [grid.shape[0], 1, *grid.shape[1:-1]]

@@ -17,6 +17,7 @@ from compilebackend.passes.ir.values import TRUE, Expr, in_range, nonneg, where
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of
 
 MAX_UNROLLED_WINDOW = 27  # elements: 3x3x3 and 5x5 are straight-line code, and larger windows are loops
 
@@ -103,13 +104,13 @@ Element = Callable[[list[Index], list[Index], Expr], Expr]  # of a result, a mem
 
 def _windows(cx: Builder, inputs: Sequence[Size], outputs: Sequence[Size], geometry: Any) -> Windows:
     """`geometry` has the size, stride, padding and dilation, unless the operator is adaptive."""
-    rank = 3 if "3d" in cx.op._opname else 2
+    rank = 3 if "3d" in name_of(cx.op) else 2
     extents = list(zip(inputs[-rank:], outputs[-rank:]))
-    if "adaptive" in cx.op._opname:
+    if "adaptive" in name_of(cx.op):
         require(all(sizes.known_le(1, n) for pair in extents for n in pair), "windows that may be empty")
         return [Adaptive(*pair) for pair in extents]
     size, stride, padding = geometry[:3]
-    dilation = geometry[3] if "max" in cx.op._opname else 1
+    dilation = geometry[3] if "max" in name_of(cx.op) else 1
     lists = [each if isinstance(each, list) else [each] for each in (size, stride or size, padding, dilation)]
     per_dim = zip(*(each * (rank // len(each)) for each in lists))
     return [Sliding(*pair, *numbers) for pair, numbers in zip(extents, per_dim)]

@@ -14,6 +14,7 @@ from compilebackend.passes.ir.steps import Strided
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.registry import lowers, require
 from compilebackend.passes.rewrites.aten.fused_random import philox
+from compilebackend.torch_private.operators import schema_of
 
 aten = torch.ops.aten
 
@@ -46,7 +47,7 @@ def dropout(cx: Builder, x: Array, p: float, train: bool | None) -> list[Array]:
 def like(cx: Builder, x: Array, *rest: Any) -> Array:
     """These read only the layout of `x`, so its values need not be computed or stored."""
     layout = cx.meta(cx.fake_args[0])
-    named = list(zip(cx.op._schema.arguments[1:], rest))
+    named = list(zip(schema_of(cx.op).arguments[1:], rest))
     args = [value for argument, value in named if not argument.kwarg_only]
     kwargs = {argument.name: value for argument, value in named if argument.kwarg_only and value is not None}
     options = {"dtype": layout.dtype, "device": layout.device}

@@ -14,6 +14,8 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, Node
 
+from compilebackend.torch_private.operators import name_of
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -66,7 +68,7 @@ def mark_across(forward: Graph, backward: Graph) -> None:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "_opname", "")
+    return name_of(node.target)
 
 
 def _is_float(node: Node) -> bool:

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.editing import insert
 from compilebackend.passes.rewrites.tracing.effects import KEEP
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -133,7 +133,7 @@ def _result(node: Node) -> torch.Tensor:
 
 
 def _named(node: Node) -> dict[str, Any]:
-    arguments = node.target._schema.arguments
+    arguments = schema_of(node.target).arguments
     defaults = {each.name: each.default_value for each in arguments}
     return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
 

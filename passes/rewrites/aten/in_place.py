@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from compilebackend.passes.rewrites.editing import aliases, is_view, starts_collective
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ def _is_last_use(base: Node, update: Node, order: dict[Node, int]) -> bool:
 def _is_fresh(node: Node) -> bool:
     """Whether its memory is new and dense. A custom operator may return what it keeps."""
     maker = node.args[0].target if node.target is operator.getitem else node.target
-    if not isinstance(maker, OpOverload) or maker.namespace != "aten" or maker._schema.is_mutable:
+    if not isinstance(maker, OpOverload) or maker.namespace != "aten" or schema_of(maker).is_mutable:
         return False
     fake = node.meta["val"]
     overlaps = fake.layout != torch.strided or any(type(step) is int and step == 0 for step in fake.stride())

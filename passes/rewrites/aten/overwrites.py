@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import get_mutable_args
-from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from compilebackend.passes.rewrites.aten.in_place import SCATTERS
 from compilebackend.passes.rewrites.editing import aliases, is_view, starts_collective
+from compilebackend.torch_private.operators import OpOverload, schema_of
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def _written_by(node: Node) -> Iterator[tuple[Node, list[Node]]]:
         operands = {key: kwargs["kwargs"][key] for key in kwargs["tensors_to_clone"]}
     elif name.startswith("auto_functionalized") and isinstance(op := node.args[0], OpOverload):
         bases = kwargs["_all_bases"] if name.endswith("v2") else [kwargs[k] for k in get_mutable_args(op)[0]]
-        operands = dict(enumerate(bases, start=max(1, len(op._schema.returns))))
+        operands = dict(enumerate(bases, start=max(1, len(schema_of(op).returns))))
     for key, operand in operands.items():
         results = _items([node], key)
         if isinstance(operand, Node):

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from compilebackend.passes.rewrites.dynamo import fused_attention  # noqa: F401  defines the cb:: operators
 from compilebackend.passes.rewrites.editing import has_forward_derivatives
+from compilebackend.torch_private.fakes import FakeTensor
 
 MAX_HEAD_SIZE = 128  # every fused backend takes this, forward and backward
 MIN_KEYS = 32  # the fused kernels' blocks are wider, so shorter rows gain nothing
@@ -66,7 +67,7 @@ def _name(node: Any) -> str:
 
 def _fake(node: Any) -> Any:
     value = node.meta.get("example_value") if isinstance(node, Node) else None
-    return value if isinstance(value, torch._subclasses.FakeTensor) else None
+    return value if isinstance(value, FakeTensor) else None
 
 
 def _argument(node: Node, position: int, name: str, default: Any = None) -> Any:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
 from compilebackend.passes.propagation.registrations import has_kernel
+from compilebackend.torch_private.operators import OpOverload, name_of
 
 _RANKS = {
     "nearest": (1, 2, 3),
@@ -73,7 +73,7 @@ for _suffix, _adjoint in (("", "_backward"), ("_backward", "")):
 def _as_one_operator(mode: str, exact: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """In place of either overload of an `upsample` operator. `exact` takes the size and each factor."""
     has_tangent = not x.is_inference() and torch._unpack_dual(x, 0)[1] is not None
-    if kwargs or has_tangent or x.dim() != 2 + int(exact._opname[-2]):
+    if kwargs or has_tangent or x.dim() != 2 + int(name_of(exact)[-2]):
         return NotImplemented
     size, aligned, *rest = [args[0], False, *args[1:]] if mode.startswith("nearest") else args
     given = rest[0] if rest and isinstance(rest[0], (list, tuple)) else rest

@@ -7,9 +7,11 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_leaves
+
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of, schema_of
+from compilebackend.torch_private.tensors import storage_id
+from compilebackend.torch_private.trees import tree_leaves
 
 # Nodes that differ in these are in different passes, checkpoints or streams.
 _PLACE_NOTES = ("partitioner_tag", "recompute", "ac_graph_id", "custom")
@@ -34,7 +36,7 @@ def merge_duplicates(graph: Graph) -> None:
 
 def _may_write(target: Any) -> bool:
     if isinstance(target, OpOverload):
-        return target._schema.is_mutable
+        return schema_of(target).is_mutable
     return isinstance(target, HigherOrderOperator)
 
 
@@ -47,13 +49,13 @@ def _is_repeatable(node: Node) -> bool:
         return False
     if not isinstance(op, OpOverload):
         return op is operator.getitem
-    undetermined = torch.Tag.nondeterministic_seeded in op.tags or "empty" in op._opname
+    undetermined = torch.Tag.nondeterministic_seeded in op.tags or "empty" in name_of(op)
     return op.namespace in ("aten", "prims") and not undetermined and not node.is_impure()
 
 
 def _storages(node: Node) -> list[int]:
     tensors = (leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor))
-    return [tensor.untyped_storage()._cdata for tensor in tensors if tensor.layout is torch.strided]
+    return [storage_id(tensor) for tensor in tensors if tensor.layout is torch.strided]
 
 
 def _frozen(value: Any) -> Hashable:

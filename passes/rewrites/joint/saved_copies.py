@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.dynamo import fused_attention  # noqa: F401  defines the cb:: operators
 from compilebackend.passes.rewrites.editing import aliases, insert, is_view
+from compilebackend.torch_private.tensors import storage_id
+from compilebackend.torch_private.trees import tree_leaves
 
 aten = torch.ops.aten
 
@@ -24,7 +25,7 @@ def memory(node: Any) -> int | None:
     fake = node.meta.get("val") if isinstance(node, Node) else None
     if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
         return None
-    return fake.untyped_storage()._cdata
+    return storage_id(fake)
 
 
 def read_by_eager(joint: Graph, first_gradient: int) -> set[int | None]:

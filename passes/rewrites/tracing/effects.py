@@ -10,8 +10,9 @@ import operator
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
+
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
 
 aten = torch.ops.aten
 
@@ -38,8 +39,8 @@ def may_raise(op: Any, dtype: torch.dtype) -> bool:
     """For an operator of ATen's whose first result has this dtype."""
     if not isinstance(op, OpOverload):
         return False
-    divides_integers = op._opname in _DIVISIONS and not (dtype.is_floating_point or dtype.is_complex)
-    return divides_integers or op._opname in _CHECKING
+    divides_integers = name_of(op) in _DIVISIONS and not (dtype.is_floating_point or dtype.is_complex)
+    return divides_integers or name_of(op) in _CHECKING
 
 
 def keep_effects(module: GraphModule) -> None:
@@ -91,8 +92,10 @@ def _draws(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    given = dict(zip((each.name for each in op._schema.arguments), node.args)) | node.kwargs
-    return "attention" not in op._opname or ("backward" not in op._opname and given.get("dropout_p", 0) != 0)
+    given = dict(zip((each.name for each in schema_of(op).arguments), node.args)) | node.kwargs
+    return "attention" not in name_of(op) or (
+        "backward" not in name_of(op) and given.get("dropout_p", 0) != 0
+    )
 
 
 def _has_effect(module: GraphModule, node: Node) -> bool:

@@ -9,8 +9,9 @@ import functools
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from compilebackend.torch_private.operators import OpOverload
 
 aten = torch.ops.aten
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from compilebackend.torch_private.fakes import real_tensors
+from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
 
 aten = torch.ops.aten
 
@@ -51,17 +53,17 @@ _library.impl("random_fill", _empty, "Meta")
 
 def respelling(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
     """What to trace in place of this call, if anything."""
-    if not isinstance(op, OpOverload) or op.namespace != "aten" or not op._opname.endswith("_"):
+    if not isinstance(op, OpOverload) or op.namespace != "aten" or not name_of(op).endswith("_"):
         return None
-    if op._opname in _FILLS and not _fills_as_its_copy(op, args[0]):
+    if name_of(op) in _FILLS and not _fills_as_its_copy(op, args[0]):
         return lambda: _fill(op, *args, **kwargs)
-    if op._opname.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and isinstance(
+    if name_of(op).startswith(("_foreach_", "_fused_", "_amp_foreach_")) and isinstance(
         args[0], (list, tuple)
     ):
         runs = _independent_runs(op, args, kwargs)
         if len(runs) > 1:
             return lambda: _in_turn(op, runs, args, kwargs)
-        if op._opname.startswith("_fused_") and any(isinstance(each, list) and not each for each in args):
+        if name_of(op).startswith("_fused_") and any(isinstance(each, list) and not each for each in args):
             return lambda: _assign_results(op, args, kwargs)
     return None
 
@@ -69,7 +71,7 @@ def respelling(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable
 def _fills_as_its_copy(op: OpOverload, x: Tensor) -> bool:
     """Which element gets which number depends on the strides. Torch would fill a dense copy."""
     layout = torch.contiguous_format if op is aten.bernoulli_.float else torch.preserve_format
-    with torch.utils._python_dispatch._disable_current_modes():
+    with real_tensors():
         fake = torch._from_functional_tensor(x.elem) if isinstance(x, FunctionalTensor) else x
         dense = torch.empty_like(fake, memory_format=layout)
     steps = zip(x.shape, x.stride(), dense.stride())
@@ -85,8 +87,8 @@ def _fill(op: OpOverload, x: Tensor, *operands: Any, generator: Any = None) -> T
 
 def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
     """Eager goes through the lists in order. In a run, no position touches what an earlier one writes."""
-    given = dict(zip((each.name for each in op._schema.arguments), args)) | kwargs
-    written = [given[each.name] for each in op._schema.arguments if each.is_write and each.name in given]
+    given = dict(zip((each.name for each in schema_of(op).arguments), args)) | kwargs
+    written = [given[each.name] for each in schema_of(op).arguments if each.is_write and each.name in given]
 
     def memories(operands: Any, at: int) -> set[int]:
         here = (each[at] if isinstance(each, (list, tuple)) and at < len(each) else each for each in operands)
@@ -105,7 +107,7 @@ def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 def _assign_results(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Torch's own translation fails on the empty list of a state that the optimizer does not keep."""
-    results = getattr(getattr(aten, op._opname[:-1]), op._overloadname)(*args, **kwargs)
+    results = getattr(getattr(aten, name_of(op)[:-1]), op._overloadname)(*args, **kwargs)
     for targets, values in zip(args, results):
         for target, value in zip(targets, values):
             target.copy_(value)

@@ -1,0 +1,27 @@
+"""The objects that ATen graphs call. Torch documents `torch.ops`, but not their classes or schemas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+
+__all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "by_name", "name_of", "schema_of"]
+
+
+def name_of(target: object) -> str:
+    """`add` for `aten.add.Tensor`, and empty for anything but an overload."""
+    return target._opname if isinstance(target, OpOverload) else ""
+
+
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every argument of the schema, in order, with defaults filled in."""
+    return {
+        argument.name: args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
+        for at, argument in enumerate(op._schema.arguments)
+    }
