@@ -12,6 +12,7 @@ from tests.triton_kernels.handmade import Loops, Memory
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -2.5, 0.3, 1e-40]
 RENAMED = {"max": torch.maximum, "min": torch.minimum, "rint": torch.round, "fma": lambda a, b, c: a * b + c}
+RENAMED["exact"] = torch.clone
 INTEGER_ONLY = {
     "idiv": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "irem": torch.fmod,
