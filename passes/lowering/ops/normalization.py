@@ -48,13 +48,14 @@ def log_softmax_statistics(cx: Builder, x: Array, dim: int) -> list[Array]:
     if (key := ("log_softmax", x, *dims_of(x, dim))) not in cx.memo:
         peak, total = exponentials(cx, x, dims_of(x, dim))
         log_total = lambda at: where(f.isinf(peak.at(at)), math.nan, f.log(total.at(at)))
-        cx.memo[key] = [peak, _like(cx, total, log_total)]
+        powers = _like(cx, x, lambda at: f.exp(x.at(at) - softmax_shift(peak.at(at))))
+        cx.memo[key] = [peak, _like(cx, total, log_total), powers]
     return cx.memo[key]
 
 
 @lowers("_log_softmax")
 def log_softmax(cx: Builder, x: Array, dim: int, widen: bool) -> Array:
-    peak, log_total = log_softmax_statistics(cx, x, dim)
+    peak, log_total, _ = log_softmax_statistics(cx, x, dim)
     return cx.result(lambda at: x.at(at) - peak.at(at) - log_total.at(at))
 
 
@@ -72,8 +73,12 @@ def log_softmax_backward(cx: Builder, grad: Array, y: Array, dim: int, dtype: An
 
 @lowers("cb::log_softmax_backward")
 def log_softmax_backward_from_input(
-    cx: Builder, grad: Array, x: Array, peak: Array, log_total: Array, dim: int
+    cx: Builder, grad: Array, x: Array, peak: Optional, log_total: Array, dim: int
 ) -> Array:
+    if peak is None:
+        total = cx.sum(x.shape, dims_of(x, dim), grad.at)
+        scale = _like(cx, total, lambda at: f.exp(-log_total.at(at)) * total.at(at))
+        return cx.result(lambda at: grad.at(at) - x.at(at) * scale.at(at))
     y = _like(cx, x, lambda at: x.at(at) - peak.at(at) - log_total.at(at))
     return log_softmax_backward(cx, grad, y, dim, None)
 

@@ -20,6 +20,7 @@ from compilebackend.passes.rewrites.joint.duplicates import merge_duplicates
 from compilebackend.passes.rewrites.joint.saved_copies import copy_exposed_activations, memory, read_by_eager
 from compilebackend.passes.rewrites.joint.saving import save_less
 from compilebackend.passes.rewrites.joint.tied_embedding import add_rows_directly
+from compilebackend.torch_private.trees import tree_leaves
 
 aten = torch.ops.aten
 
@@ -46,7 +47,9 @@ def partition(
     merge_duplicates(joint.graph)
     if fused_rng:
         fuse_random(joint.graph)
-    recompute_log_probabilities(joint.graph)
+    visible = [*joint.graph.find_nodes(op="placeholder"), *tree_leaves(joint.graph.output_node().args)]
+    exposed = set(map(memory, visible)) - protected
+    recompute_log_probabilities(joint.graph, lambda node: memory(node) in exposed)
     add_rows_directly(joint.graph)
     save_less(joint.graph)
     _forbid_second_draws(joint.graph)

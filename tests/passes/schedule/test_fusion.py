@@ -66,7 +66,7 @@ def test_cross_entropy_reads_the_logits_once_in_each_direction(dtype):
     logits = torch.randn(4, 5000, dtype=dtype, requires_grad=True)
     labels = torch.tensor([3, -100, 4999, 0])
     forward, backward = check(lambda x, y: F.cross_entropy(x.float(), y), logits, labels)
-    # The forward copies them too, since the caller may overwrite an input that eager's backward never reads.
+    # The forward saves as much again: the caller may overwrite an input that eager's backward never reads.
     assert sum(map(bytes_moved, nests(forward))) < 2.1 * logits.nbytes
     assert sum(map(bytes_moved, nests(backward))) < 2.1 * logits.nbytes
     assert not any(nest.inner for nest in nests(backward))
