@@ -25,7 +25,8 @@ from compilebackend.frontend.graph_cache import GraphCache
 from compilebackend.frontend.overlap import guarding_overlaps, written_inputs
 from compilebackend.frontend.region_cache import guards, region_key
 from compilebackend.passes import memo
-from compilebackend.passes.diagnostics import counters, log, logging_topics, timed, warn_once
+from compilebackend.passes.context import Context
+from compilebackend.passes.diagnostics import counters, log, timed, warn_once
 from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.passes.regions import Region, Role
 from compilebackend.passes.rewrites.dynamo import data_attribute
@@ -87,8 +88,9 @@ class _Compilation:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        with logging_topics(settings.log):
+        with Context(settings).active():
             self.disk = open_disk(settings)
+        self.context = Context(settings, memo.Memo(self.disk))
         self.graph_cache: GraphCache | None = None
         self.find_chores: Callable[[], direct.Chores | None] = lambda: None
         self.shortcut: tuple[Boxed, direct.Chores] | None = None
@@ -138,7 +140,7 @@ class _Compilation:
         """None if a hit would hide what the user asked to see, or would skip freezing."""
         settings = self.settings
         watched = pipeline.is_observed() or settings.verify or settings.dump or settings.log - _QUIET_TOPICS
-        return None if watched or settings.freeze else self.disk
+        return None if watched or settings.freeze or not self.disk else self.context.memo
 
     def _compile(self, role: Role, module: GraphModule, inputs: Sequence[Any]) -> Boxed:
         if role is not Role.BACKWARD:
@@ -185,9 +187,9 @@ class _Compilation:
             counters["cache_hits"] += 1
             log("cache", f"{region.role.value} region hit")
             return found, True
-        warnings, relied_on = counters["warnings"], len(guards())
+        warnings, relied_on = len(self.context.warnings), len(guards())
         executable = Executable.of(pipeline.compile_region(region, self.settings))
-        reusable = counters["warnings"] == warnings
+        reusable = len(self.context.warnings) == warnings
         if disk and key and reusable and len(guards()) == relied_on:
             disk.put("region", key, executable)
         return executable, reusable
@@ -204,9 +206,8 @@ class _Compilation:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         with (
-            logging_topics(self.settings.log),
-            memo.using(self.disk or memo.Memo()),
-            progress.showing(self.settings),
+            self.context.active(),
+            progress.showing(self.context),
             full_collections_postponed(),
         ):
             yield

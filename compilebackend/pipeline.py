@@ -80,7 +80,7 @@ def compile_region(region: Region, settings: Settings) -> Compiled:
         if settings.verify:
             from compilebackend.verify.checking import verified
 
-            write = lambda watched: write_program(watched, artifacts, region.doubts)
+            write = lambda watched: write_program(watched, artifacts, region.unguarded)
             program = verified(program, stages, graph, write, settings.dump)
         compiled = Compiled(region, settings, graph, refusals, artifacts, program, capture)
         _report(compiled)
@@ -126,7 +126,7 @@ def _write(
     graph: Graph[Kernel], artifacts: dict[Kernel, object], region: Region, capture: Partition | None
 ) -> Program:
     if capture is None:
-        return write_program(graph, artifacts, region.doubts)
+        return write_program(graph, artifacts, region.unguarded)
     from compilebackend.cudagraphs.compiled.segments import write_segments
 
     return write_segments(capture, artifacts)

@@ -6,6 +6,7 @@ import dataclasses
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -13,7 +14,7 @@ from compilebackend.cpu_kernels.emit.kernel import emit
 from compilebackend.cpu_kernels.llvm.host import Host, host_key, object_code, this_host
 from compilebackend.cpu_kernels.plan.planner import plan
 from compilebackend.cpu_kernels.runtime.runs import Artifact
-from compilebackend.passes import diagnostics, memo
+from compilebackend.passes import context, diagnostics
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.kernels import Kernel
@@ -23,9 +24,6 @@ from compilebackend.passes.ir.values import Expr
 MAX_WORKERS = 6  # LLVM takes about five times as long as printing, which one thread does
 
 _ARGUMENTS = ("pointers", "symbols", "scalars")
-
-_compiled: dict[tuple[Host, str], Artifact] = {}
-_lock = threading.Lock()
 
 
 def build(kernels: Sequence[Kernel], host: Host | None = None) -> list[Artifact]:
@@ -59,19 +57,15 @@ def _rebased(kernel: Kernel) -> tuple[Kernel, tuple[int, ...]]:
 
 
 def build_as_given(kernels: Sequence[Kernel], host: Host | None = None) -> list[Artifact]:
-    host, kept = host or this_host(), memo.current()
-    with _lock:
-        missing = []
-        for text, kernel in {kernel.text: kernel for kernel in kernels}.items():
-            if found := _compiled.get((host, text)) or kept.get("kernel", (host_key(host), text)):
-                _compiled[host, text] = found
-            else:
-                missing.append(kernel)
-        for kernel, artifact in zip(missing, _compile(missing, host)):
-            _compiled[host, kernel.text] = artifact
-            kept.put("kernel", (host_key(host), kernel.text), artifact)
-            diagnostics.counters["kernels_compiled"] += 1
-    return [_named(_compiled[host, kernel.text], kernel) for kernel in kernels]
+    host, memo = host or this_host(), context.current().memo
+    distinct = {kernel.text: kernel for kernel in kernels}
+    found: dict[str, Any] = {text: memo.get("kernel", (host_key(host), text)) for text in distinct}
+    missing = [kernel for text, kernel in distinct.items() if found[text] is None]
+    for kernel, artifact in zip(missing, _compile(missing, host)):
+        found[kernel.text] = artifact
+        memo.put("kernel", (host_key(host), kernel.text), artifact)
+    diagnostics.counters["kernels_compiled"] += len(missing)
+    return [_named(found[kernel.text], kernel) for kernel in kernels]
 
 
 def _compile(kernels: Sequence[Kernel], host: Host) -> list[Artifact]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import sys
 import threading
 import time
@@ -11,15 +10,13 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 
-TOPICS = ("time", "fusion", "fallback", "fakes", "cudagraphs", "cache", "autotune", "code")
+from compilebackend.passes.context import current
 
 IMPORTED_AT = time.time()  # a source file edited later may not be the code that is running
 
-stages: list[str] = []  # those in progress, innermost last
+# These belong to the process, as `stats()` and "once" do. What belongs to a compile is in its context.
 counters: Counter[str] = Counter()
 skip_reasons: Counter[str] = Counter()  # why CUDA graphs were not used
-
-_topics: contextvars.ContextVar[frozenset[str]] = contextvars.ContextVar("topics", default=frozenset())
 _warned: set[object] = set()
 _warned_lock = threading.Lock()
 _notes: list[list[str]] = []
@@ -33,28 +30,19 @@ class CompilerError(RuntimeError):
     """A fault of the compiler itself."""
 
 
-@contextlib.contextmanager
-def logging_topics(topics: frozenset[str]) -> Iterator[None]:
-    token = _topics.set(topics)
-    try:
-        yield
-    finally:
-        _topics.reset(token)
-
-
 def topics() -> frozenset[str]:
-    return _topics.get()
+    return current().settings.log
 
 
 def log(topic: str, message: str, topics: frozenset[str] | None = None) -> None:
     """Code that runs outside a compile passes its own `topics`."""
-    if topic in (_topics.get() if topics is None else topics):
+    if topic in (current().settings.log if topics is None else topics):
         print(f"[cb {topic}] {message}", file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def timed(stage: str) -> Iterator[None]:
-    start = time.perf_counter()
+    start, stages = time.perf_counter(), current().stages
     stages.append(stage)
     try:
         yield
@@ -64,7 +52,7 @@ def timed(stage: str) -> Iterator[None]:
 
 
 def warn_once(key: object, message: str) -> None:
-    counters["warnings"] += 1
+    current().warnings.append(message)
     with _warned_lock:
         if key in _warned:
             return

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
-
-from compilebackend.program.writer import Doubts
 
 
 class Role(enum.Enum):
@@ -18,6 +16,14 @@ class Role(enum.Enum):
     FORWARD = "forward"
     BACKWARD = "backward"
     SUBGRAPH = "subgraph"  # a branch or a loop's body
+
+
+@dataclasses.dataclass(frozen=True)
+class Unguarded:
+    """The positions of inputs that no guard has checked."""
+
+    strides: Collection[int] = ()
+    lazy: Collection[int] = ()  # these may be ZeroTensors or negated views
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +57,11 @@ class Region:
         return [at for at in saved if isinstance(self.inputs[at], torch.Tensor)]
 
     @property
-    def doubts(self) -> Doubts:
+    def unguarded(self) -> Unguarded:
         """Dynamo guards a forward's inputs. Hooks may restride saved tensors, and gradients too."""
         if self.role in (Role.INFERENCE, Role.FORWARD):
-            return Doubts()
+            return Unguarded()
         names = [node.name for node in self.module.graph.find_nodes(op="placeholder")]
-        return Doubts(range(len(names)), {at for at, name in enumerate(names) if name.startswith("tangents")})
+        return Unguarded(
+            range(len(names)), {at for at, name in enumerate(names) if name.startswith("tangents")}
+        )

@@ -7,9 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from compilebackend.passes.diagnostics import TOPICS
 from compilebackend.passes.lowering.registry import LOWERINGS
-from compilebackend.settings import MODES, Settings
+from compilebackend.settings import MODES, TOPICS, Settings
 from compilebackend.tools import cli
 
 ROOT = Path(__file__).parents[1]

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
 
-from compilebackend.passes import diagnostics, memo
+from compilebackend.passes import context, diagnostics
 from compilebackend.passes.ir.index import Indirect
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.triton_kernels.emit.recipe import recipe_for
@@ -19,40 +17,27 @@ from compilebackend.triton_kernels.plan.gpu import device_index, gpu_of
 from compilebackend.triton_kernels.runtime.launcher import Artifact, compile_all
 from compilebackend.triton_kernels.runtime.tuning import tuned_choice
 
-REMEMBERED_KERNELS = 2048  # some tens of kilobytes each
-
-_built: OrderedDict[Hashable, Artifact] = OrderedDict()
-_lock = threading.Lock()
-
 
 def build(kernels: Sequence[Kernel], device: torch.device, autotune: bool = False) -> list[Artifact]:
     """One artifact for each kernel."""
-    index, gpu, kept = device_index(device), gpu_of(device), memo.current()
+    index, gpu, memo = device_index(device), gpu_of(device), context.current().memo
     choices = [tuned_choice(kernel) if autotune else Choice() for kernel in kernels]
     keys = [
         (kernel.text, _data_extents(kernel), choice, gpu, triton.__version__)
         for kernel, choice in zip(kernels, choices)
     ]
-    with _lock:
-        found = {key: _built[key, index] for key in keys if (key, index) in _built}
-    recipes = {}
+    found, recipes = {}, {}
     for key, kernel, choice in zip(keys, kernels, choices):
         if key in found or key in recipes:
             continue
-        if (stored := kept.get("kernel", key)) is not None:
+        if (stored := memo.get("kernel", key)) is not None:
             found[key] = dataclasses.replace(stored, device=index)
         else:
             recipes[key] = recipe_for(kernel, gpu, choice)
     for key, artifact in zip(recipes, compile_all(list(recipes.values()), index)):
         found[key] = artifact
-        kept.put("kernel", key, artifact)
+        memo.put("kernel", key, artifact)
     diagnostics.counters["kernels_compiled"] += len(recipes)
-    with _lock:
-        for key, artifact in found.items():
-            _built[key, index] = artifact
-            _built.move_to_end((key, index))
-        while len(_built) > REMEMBERED_KERNELS:
-            _built.popitem(last=False)
     return [found[key] for key in keys]
 
 

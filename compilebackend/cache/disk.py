@@ -9,19 +9,18 @@ import pickle
 import torch
 
 from compilebackend.cache import environment, sources
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from compilebackend.passes.diagnostics import log
-from compilebackend.passes.memo import Kind, Memo
 from compilebackend.settings import Settings
 from compilebackend.torch_private.fakes import real_tensors
 
 
 @dataclasses.dataclass(frozen=True)
-class Disk(Memo):
-    store: Store
+class Disk:
+    store: Folder
     version: str
 
-    def get(self, kind: Kind, key: object) -> object | None:
+    def get(self, kind: str, key: object) -> object | None:
         if (content := self.store.read(kind, self._name(key))) is None:
             return None
         try:
@@ -31,7 +30,7 @@ class Disk(Memo):
             log("cache", f"ignored a {kind} that cannot be read: {error!r}")
             return None
 
-    def put(self, kind: Kind, key: object, value: object) -> None:
+    def put(self, kind: str, key: object, value: object) -> None:
         try:
             with real_tensors():
                 content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -51,4 +50,4 @@ def open_disk(settings: Settings) -> Disk | None:
     if (version := sources.version()) is None:
         log("cache", "not used: cb's source cannot be read, or has changed since this process imported it")
         return None
-    return Disk(Store.at(settings.cache_dir), version)
+    return Disk(Folder.at(settings.cache_dir), version)

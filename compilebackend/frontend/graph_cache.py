@@ -24,7 +24,8 @@ from compilebackend.cache.fingerprint import Fingerprint, Uncacheable, giving_up
 from compilebackend.frontend.direct import has_plain_tensors
 from compilebackend.frontend.executable import Executable
 from compilebackend.frontend.region_cache import guards, shape_env
-from compilebackend.passes.diagnostics import counters, log, logging_topics
+from compilebackend.passes.context import Context
+from compilebackend.passes.diagnostics import counters, log
 from compilebackend.passes.memo import Memo
 from compilebackend.passes.propagation.registrations import has_kernel
 from compilebackend.program.program import Boxed
@@ -240,7 +241,7 @@ def _install() -> None:
     def save(key: str, entry: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(key, _Key):
             return stock_save(key, entry, *args, **kwargs)
-        with logging_topics(key.owner._settings.log), giving_up("graph not kept"):
+        with Context(key.owner._settings).active(), giving_up("graph not kept"):
             key.owner._keep(entry)
 
     autograd_cache.autograd_cache_key = key

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from compilebackend.passes import diagnostics
+from compilebackend.passes.context import Context
 from compilebackend.settings import Settings
 
 PATIENCE_SECONDS = 3.0  # a shorter compile shows nothing
@@ -60,11 +60,11 @@ class _Line:
 
     def __init__(self) -> None:
         self._lock, self._finished = threading.Lock(), threading.Event()
-        self._holders: set[object] = set()
+        self._holders: dict[object, Context] = {}
         self._began = self._ended = float("-inf")
 
-    def hold(self, holder: object, settings: Settings) -> None:
-        if settings.log or not _is_terminal():
+    def hold(self, holder: object, context: Context) -> None:
+        if context.settings.log or not _is_terminal():
             return
         with self._lock:
             if not self._holders:
@@ -73,13 +73,11 @@ class _Line:
                 self._finished.clear()
                 self._painter = threading.Thread(target=self._paint, name="cb progress", daemon=True)
                 self._painter.start()
-            self._holders.add(holder)
+            self._holders[holder] = context
 
     def release(self, holder: object) -> None:
         with self._lock:
-            is_last = self._holders == {holder}
-            self._holders.discard(holder)
-            if is_last:
+            if self._holders.pop(holder, None) and not self._holders:
                 self._ended = time.monotonic()
                 self._finished.set()
                 self._painter.join()
@@ -90,7 +88,8 @@ class _Line:
         # The terminal may go away, and a checkout that is not installed may lack rich.
         with contextlib.suppress(OSError, ValueError, ImportError), status_line() as show:
             while not self._finished.wait(REFRESH_SECONDS):
-                stage = next(iter(diagnostics.stages[-1:]), "tracing Python")
+                stages = [stage for context in [*self._holders.values()] for stage in context.stages]
+                stage = stages[-1] if stages else "tracing Python"
                 elapsed = time.monotonic() - self._began
                 show(f"cb: compiling for {elapsed:.0f} s, {_ACTIVITIES.get(stage, stage)}")
 
@@ -99,10 +98,10 @@ _line = _Line()
 
 
 @contextlib.contextmanager
-def showing(settings: Settings) -> Iterator[None]:
+def showing(context: Context) -> Iterator[None]:
     holder = object()
     try:
-        _line.hold(holder, settings)
+        _line.hold(holder, context)
         yield
     finally:
         _line.release(holder)
@@ -114,7 +113,7 @@ def show_while_dynamo_traces(settings: Settings) -> None:
     # `torch.compiler.reset()` removes the callback.
     if _is_terminal() and _dynamo_finished not in callbacks.end_callbacks:
         callbacks.register_end_callback(_dynamo_finished)
-    _line.hold(_dynamo_finished, settings)
+    _line.hold(_dynamo_finished, Context(settings))
 
 
 def _dynamo_finished(details: object) -> None:

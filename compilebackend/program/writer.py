@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from compilebackend.passes.ir.steps import (
     Variable,
     leaves,
 )
+from compilebackend.passes.regions import Unguarded
 from compilebackend.passes.rewrites.editing import starts_collective
 from compilebackend.program import runtime
 from compilebackend.program.literals import Literals, sizes_of, tuple_of
@@ -39,22 +39,14 @@ _ALWAYS_CONTIGUOUS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 MAX_COMMENT_LINES = 4  # of the user's source, above each step
 
 
-@dataclasses.dataclass(frozen=True)
-class Doubts:
-    """The positions of inputs that no guard has checked."""
-
-    strides: Collection[int] = ()
-    lazy: Collection[int] = ()  # these may be ZeroTensors or negated views
-
-
 def write_program(
     graph: Graph[Kernel],
     artifacts: Mapping[Kernel, Any],
-    doubts: Doubts,
+    unguarded: Unguarded,
     addressed: set[Buffer] | None = None,
 ) -> Program:
     """A part of a larger graph is given the `addressed_storages` of the whole."""
-    return _Writer(graph, artifacts, addressed or addressed_storages(graph)).program(doubts)
+    return _Writer(graph, artifacts, addressed or addressed_storages(graph)).program(unguarded)
 
 
 def addressed_storages(graph: Graph[Kernel]) -> set[Buffer]:
@@ -98,8 +90,8 @@ class _Writer:
         self.gpu: int | None = None  # the current one
         self.addressed = addressed
 
-    def program(self, doubts: Doubts) -> Program:
-        self._receive(doubts)
+    def program(self, unguarded: Unguarded) -> Program:
+        self._receive(unguarded)
         for block in plan_memory(self.graph):
             self._describe(block)
             for storage in block.allocates:
@@ -141,19 +133,19 @@ class _Writer:
             self.uses[storage.name] += 1
         return self.names[storage]
 
-    def _receive(self, doubts: Doubts) -> None:
+    def _receive(self, unguarded: Unguarded) -> None:
         if self.graph.inputs:
             self.lines += [f"{tuple_of([*map(self._name, self.graph.inputs)])} = args", "args.clear()"]
         self._bind(self.graph.bindings)
         for position, each in enumerate(self.graph.inputs):
-            if isinstance(each, Buffer) and each in self.addressed and position in doubts.strides:
+            if isinstance(each, Buffer) and each in self.addressed and position in unguarded.strides:
                 name, device = self._name(each), self.literals.text(each.device)
-                if position in doubts.lazy:  # autograd has checked a gradient's sizes, dtype and device
+                if position in unguarded.lazy:  # autograd has checked a gradient's sizes, dtype and device
                     self.lines.append(f"{name} = plain({name})")
                 else:
                     test = f"{name}.device != {device} or {name}.is_neg()"
                     self.lines.append(f"if {test}: {name} = unpacked({name}, {device})")
-                self._check_layout(each, thorough=position not in doubts.lazy)
+                self._check_layout(each, thorough=position not in unguarded.lazy)
 
     def _bind(self, bindings: Iterable[Binding]) -> None:
         self.lines += [f"{symbol} = {source}" for symbol, source in bindings]

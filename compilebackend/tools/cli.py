@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from compilebackend.settings import read_settings
 from compilebackend.tools.text import amount
 
@@ -119,14 +119,14 @@ def _explain(args: argparse.Namespace) -> int:
 
 def _cache(args: argparse.Namespace) -> int:
     settings = read_settings()
-    store = Store.at(settings.cache_dir)
+    store = Folder.at(settings.cache_dir)
     if args.action == "clear":
         removed = store.clear()
-        print(f"Removed {removed.entries} entries, {amount(removed.bytes)}, from {store.folder}")
+        print(f"Removed {removed.entries} entries, {amount(removed.bytes)}, from {store.path}")
         return 0
     usage = store.usage()
     total = sum(each.bytes for each in usage.values())
-    print(f"{store.folder}: {amount(total)} of {amount(store.limit)}")
+    print(f"{store.path}: {amount(total)} of {amount(store.limit)}")
     for kind, each in usage.items():
         print(f"  {kind:10}{each.entries:7} entries{amount(each.bytes):>12}")
     if problem := store.problem():

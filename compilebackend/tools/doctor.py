@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from compilebackend.settings import Settings, read_settings
 
 OLDEST = {"torch": (2, 11), "llvmlite": (0, 44), "triton": (3, 6)}
@@ -111,12 +111,12 @@ def _settings() -> Iterator[Finding]:
         nearest = next(filter(Path.exists, (dump, *dump.parents)))
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
             yield Finding("note", "settings", f"cannot write to {dump}", "set CB_DUMP to another folder")
-    store = Store.at(settings.cache_dir)
+    store = Folder.at(settings.cache_dir)
     if settings.cache and (problem := store.problem()):
         remedy = "set CB_CACHE_DIR to a folder that only you can write"
-        yield Finding("note", "cache", f"{store.folder} {problem}, so each process compiles anew", remedy)
+        yield Finding("note", "cache", f"{store.path} {problem}, so each process compiles anew", remedy)
     else:
-        yield Finding("ok", "cache", str(store.folder) if settings.cache else "off")
+        yield Finding("ok", "cache", str(store.path) if settings.cache else "off")
 
 
 def _self_check(device: str) -> Finding:

@@ -30,7 +30,7 @@ from compilebackend.cpu_kernels.products.problem import (
 from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, define_strips
 from compilebackend.cpu_kernels.runtime import driver
 from compilebackend.cpu_kernels.runtime.runs import Artifact
-from compilebackend.passes import memo
+from compilebackend.passes import context
 
 CLAIMS = 4  # this argument points to zeros: a cache line for each pair of threads to count their units in
 OWN_ARGUMENTS = 5
@@ -38,14 +38,12 @@ MAX_EPILOGUE_ARGUMENTS = 96
 _BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), 0, 0, (0,) * 4)
 
 
-@functools.cache
 def routine(dtype: torch.dtype, tile: Tile) -> Artifact:
     """For operands of `dtype`. The result is float32."""
-    kept, key = memo.current(), ("product", dtype, tile, host_key())
-    if (artifact := kept.get("kernel", key)) is None:
-        text = source(dtype, tile, this_host())
-        kept.put("kernel", key, artifact := Artifact("cb_product", "", object_code(text, this_host()), True))
-    return artifact
+    build = lambda: Artifact(
+        "cb_product", "", object_code(source(dtype, tile, this_host()), this_host()), True
+    )
+    return context.current().memo.remembered("kernel", ("product", dtype, tile, host_key()), build)
 
 
 def source(dtype: torch.dtype, tile: Tile, host: Host) -> str:

@@ -12,7 +12,7 @@ import torch
 from compilebackend.cpu_kernels.llvm.host import host_key, this_host
 from compilebackend.cpu_kernels.products.problem import Problem, Tile
 from compilebackend.cpu_kernels.products.product import Product, Result
-from compilebackend.passes import memo
+from compilebackend.passes import context
 from compilebackend.torch_private.fakes import real_tensors
 
 TRIAL = (128, 512, 512)  # rows, depth and columns: a linear layer that takes under a millisecond
@@ -31,9 +31,6 @@ class Multiplier(enum.Enum):
     ONEDNN = "onednn"
 
 
-_measured: dict[bool, Multiplier] = {}  # by whether oneDNN may be used
-
-
 def multiplier(dtype: torch.dtype) -> Multiplier:
     host = this_host()
     if dtype in _NATIVE:
@@ -44,12 +41,8 @@ def multiplier(dtype: torch.dtype) -> Multiplier:
     if torch.are_deterministic_algorithms_enabled():  # no timing may decide the order of a sum
         return Multiplier.OWN if {"avx2", "fma"} <= host.features else Multiplier.BLAS
     onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    if onednn not in _measured:
-        kept, key = memo.current(), ("multiplier", host_key(), onednn)
-        if (found := kept.get("tuning", key)) is None:
-            kept.put("tuning", key, found := _measure(onednn))
-        _measured[onednn] = found
-    return _measured[onednn]
+    key = "multiplier", host_key(), onednn
+    return context.current().memo.remembered("tuning", key, lambda: _measure(onednn))
 
 
 def _measure(onednn: bool) -> Multiplier:

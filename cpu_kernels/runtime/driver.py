@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from compilebackend.cpu_kernels.llvm.host import host_key, link, object_code, this_host
-from compilebackend.passes import memo
+from compilebackend.passes import context
 
 OUT_OF_MEMORY = -1  # a status, beside those of values.Fault
 METH_FASTCALL = 0x80
@@ -65,8 +65,8 @@ def _definition() -> _MethodDef:
     imports |= openmp() or dict.fromkeys(_OPENMP, imports["PyErr_Occurred"])
     imports["data_ptr_name"] = id(_DATA_PTR)
     source = Path(__file__).with_suffix(".ll").read_text()
-    if (code := memo.current().get("kernel", key := (host_key(), source))) is None:
-        memo.current().put("kernel", key, code := object_code(source, this_host()))
+    memo = context.current().memo
+    code = memo.remembered("kernel", (host_key(), source), lambda: object_code(source, this_host()))
     (address,) = link(code, ["run"], imports)
     return _MethodDef(b"run_kernels", address, METH_FASTCALL, None)
 

@@ -8,13 +8,13 @@ from unittest import mock
 import torch
 from torch._functorch import aot_autograd
 
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from compilebackend.passes import diagnostics
 from tests.checking import _run
 
 
 def store():
-    return Store.at(Path(os.environ["CB_CACHE_DIR"]))
+    return Folder.at(Path(os.environ["CB_CACHE_DIR"]))
 
 
 def restart(fn, *args, then=(), dynamic=False, options=None, **tolerances):

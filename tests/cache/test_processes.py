@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from tests.cache import workers
 
 PROCESSES = 8
@@ -36,7 +36,7 @@ def together(context, job, argument_lists, status=0):
 
 def test_eight_processes_compile_into_one_cache(context, tmp_path):
     together(context, workers.train, [(tmp_path, [2 + number % 2]) for number in range(PROCESSES)])
-    assert "partial" not in Store.at(tmp_path).usage()
+    assert "partial" not in Folder.at(tmp_path).usage()
     (later,) = together(context, workers.train, [(tmp_path, [2, 3])])
     assert (later["cache_hits"], later["compiles"], later["kernels_compiled"]) == (2, 0, 0)
 
@@ -48,10 +48,10 @@ def test_eight_processes_write_evict_and_clear_at_once(context, tmp_path, capfd)
 
 def test_a_process_killed_in_mid_write_does_no_harm(context, tmp_path):
     together(context, workers.die_while_writing_the_graph, [(tmp_path,)], status=-signal.SIGKILL)
-    usage = Store.at(tmp_path).usage()
+    usage = Folder.at(tmp_path).usage()
     assert usage["partial"].bytes and "graph" not in usage
     (later,) = together(context, workers.train, [(tmp_path,)])
     assert later["compiles"] == 1 and later["kernels_compiled"] == 0
-    assert Store.at(tmp_path).usage()["graph"].entries == 1
-    Store.at(tmp_path).clear()
-    assert not list(Store.at(tmp_path).folder.iterdir())
+    assert Folder.at(tmp_path).usage()["graph"].entries == 1
+    Folder.at(tmp_path).clear()
+    assert not list(Folder.at(tmp_path).path.iterdir())

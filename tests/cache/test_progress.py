@@ -11,7 +11,6 @@ import torch
 
 from compilebackend import pipeline
 from compilebackend.frontend import progress
-from compilebackend.passes import diagnostics
 from tests.cache.restarts import restart, store
 
 PATIENCE_SECONDS = 60
@@ -56,14 +55,14 @@ def before_scheduling(monkeypatch, action):
 
 
 def is_clean():
-    return not diagnostics.stages and all(thread.name != "cb progress" for thread in threading.enumerate())
+    return not progress._line._holders and all(each.name != "cb progress" for each in threading.enumerate())
 
 
 def test_a_long_compile_shows_its_stages_and_erases_them(attach, monkeypatch):
     terminal = attach(Terminal())
     slow = torch.compiler.allow_in_graph(lambda x: (terminal.wait_for("tracing Python"), x + 1)[1])
     before_scheduling(monkeypatch, lambda: terminal.wait_for("fusing"))
-    restart(lambda x: slow(x), torch.randn(4, requires_grad=True))
+    restart(lambda x: slow(x), torch.randn(4))  # a backward would draw a line of its own if it is slow
     assert "cb: compiling for" in terminal.getvalue()
     assert terminal.getvalue().count("\n") == 1 and terminal.getvalue().endswith(UP_AND_ERASE) and is_clean()
 

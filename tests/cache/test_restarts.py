@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from compilebackend import pipeline, stats
 from compilebackend.cache import sources
 from compilebackend.cache.fingerprint import Fingerprint
-from compilebackend.passes import diagnostics
+from compilebackend.passes import diagnostics, memo
 from compilebackend.passes.diagnostics import CompilerWarning
 from compilebackend.program.program import Program
 from tests.cache.restarts import restart, store
@@ -141,20 +141,10 @@ def test_guards_on_symbolic_sizes_come_back():
 
 
 def test_kernels_are_shared_between_graphs(device):
-    from compilebackend.cpu_kernels import build as cpu
-
     x = torch.randn(41, device=device)
-
-    def forget_kernels():
-        cpu._compiled.clear()
-        if device == "cuda":
-            from compilebackend.triton_kernels import build as gpu
-
-            gpu._built.clear()
-
-    forget_kernels()
+    memo.held["kernel"].clear()
     restart(lambda x: x * 41, x)
-    forget_kernels()
+    memo.held["kernel"].clear()
     before = stats()["kernels_compiled"]
     assert restart(lambda x: (x * 41, x.view(1, 41)), x) == "compiled"
     assert stats()["kernels_compiled"] == before
@@ -173,7 +163,7 @@ def test_a_copied_cache_hits_without_tritons_own(device, tmp_path, monkeypatch):
 def test_damaged_entries_are_replaced(damage):
     fn, x = lambda x: x * x, leaf(4)
     restart(fn, x)
-    for path in store().folder.iterdir():
+    for path in store().path.iterdir():
         path.write_bytes(damage(path.read_bytes()))
     assert [restart(fn, x) for _ in range(2)] == ["compiled", "graph"]
 
@@ -181,7 +171,7 @@ def test_damaged_entries_are_replaced(damage):
 def test_an_entry_that_cannot_be_unpickled_is_replaced():
     x = torch.randn(4)
     restart(increment, x)
-    (path,) = store().folder.glob("*.graph")
+    (path,) = store().path.glob("*.graph")
     store().write("graph", path.stem, b"cno_such_module\nname\n.")
     assert [restart(increment, x) for _ in range(2)] == ["compiled", "graph"]
 
@@ -218,7 +208,7 @@ def test_it_writes_nothing_when_off():
     restart(increment, torch.randn(7), options={"cache": 0})
     with torch.compiler.config.patch(force_disable_caches=True):
         restart(increment, torch.randn(9))
-    assert not store().folder.exists()
+    assert not store().path.exists()
 
 
 def test_an_observer_sees_every_compile():

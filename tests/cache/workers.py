@@ -9,7 +9,8 @@ import torch
 
 import compilebackend.backend  # noqa: F401  imported once, before the processes are forked
 from compilebackend import stats
-from compilebackend.cache import sources, store
+from compilebackend.cache import folder as store
+from compilebackend.cache import sources
 from compilebackend.cpu_kernels import build  # noqa: F401
 
 _VERSION = sources._digest()  # the same in every process, even if a file is saved meanwhile
@@ -36,7 +37,7 @@ def run(job, arguments, barrier, results):
 
 def churn(folder, seed):
     """Writes, reads, evicts and clears a few entries whose content follows from their key."""
-    small, hits = store.Store(folder, limit=200_000), 0
+    small, hits = store.Folder(folder, limit=200_000), 0
     for step in range(300):
         number = (step * 7 + seed) % 16
         key, content = f"{number:064x}", random.Random(number).randbytes(20_000)

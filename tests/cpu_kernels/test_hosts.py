@@ -11,6 +11,7 @@ from compilebackend import pipeline
 from compilebackend.cpu_kernels import build as building
 from compilebackend.cpu_kernels.build import build
 from compilebackend.cpu_kernels.llvm.host import assembly, object_code, this_host
+from compilebackend.passes import memo
 from tests.cpu_kernels.compiled import plans, threads
 from tests.cpu_kernels.handmade import AVX2, AVX512, NEON
 
@@ -66,7 +67,7 @@ def test_kernels_are_vector_code_that_needs_only_the_allocator(kernels, name):
 def test_code_planned_for_another_processor_gives_eagers_values(other, monkeypatch):
     """LLVM splits its vectors to fit this one."""
     monkeypatch.setenv("CB_CACHE", "0")
-    monkeypatch.setattr(building, "_compiled", {})
+    monkeypatch.setitem(memo.held, "kernel", {})
     monkeypatch.setattr(building, "object_code", lambda source, _: object_code(source, this_host()))
     host = other if this_host().is_arm else dataclasses.replace(other, cache_bytes=1 << 14)
     plans(varied, *arguments(), host=host, atol=1e-4, rtol=1e-2)
@@ -75,7 +76,7 @@ def test_code_planned_for_another_processor_gives_eagers_values(other, monkeypat
 def test_threads_compile_the_same_code_as_one_does(kernels, monkeypatch):
     results = []
     for count in (1, 3):
-        monkeypatch.setattr(building, "_compiled", {})
+        monkeypatch.setitem(memo.held, "kernel", {})
         with threads(count):
             results.append(build(kernels[:6]))
     assert results[0] == results[1]

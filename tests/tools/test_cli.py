@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from compilebackend.cache.store import Store
+from compilebackend.cache.folder import Folder
 from compilebackend.tools import doctor
 from compilebackend.tools.cli import main
 
@@ -79,7 +79,7 @@ def test_bad_input_stops_explain_before_the_script_runs(script, monkeypatch, cap
 def test_the_cache_is_shown_and_cleared(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("CB_CACHE_DIR", str(tmp_path))
     (mine := tmp_path / "notes.txt").write_text("mine")
-    Store.at(tmp_path).write("region", "0" * 64, b"an entry")
+    Folder.at(tmp_path).write("region", "0" * 64, b"an entry")
     printed = []
     for arguments in (["cache"], ["cache", "clear"], ["cache"]):
         assert main(arguments) == 0

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from compilebackend.passes import memo
 from compilebackend.passes.diagnostics import CompilerWarning, counters
 from compilebackend.triton_kernels.plan import target
 from compilebackend.triton_kernels.plan.blocks import Choice
@@ -16,7 +17,7 @@ TUNED = {"autotune": 1}
 @pytest.fixture(autouse=True)
 def small_kernels_matter(monkeypatch, tmp_path):
     monkeypatch.setattr(tuning, "WORTHWHILE_BYTES", 1 << 12)
-    monkeypatch.setattr(tuning, "_decisions", {})
+    monkeypatch.setitem(memo.held, "tuning", {})
     monkeypatch.setenv("CB_CACHE", "1")
     monkeypatch.setenv("CB_CACHE_DIR", str(tmp_path))
 
@@ -58,7 +59,7 @@ def test_the_fastest_plan_is_used_and_remembered_on_disk(cuda, monkeypatch):
     assert tuned.warps == 2 * default.warps
 
     torch.compiler.reset()
-    tuning._decisions.clear()
+    memo.held["tuning"].clear()
     clock(monkeypatch, lambda count: pytest.fail("it was timed again"))
     assert code(check(centred, x, options=TUNED)) == tuned
 
@@ -80,14 +81,14 @@ def test_a_plan_with_other_results_is_never_chosen(cuda, monkeypatch):
     monkeypatch.setattr(tuning, "candidates", with_a_wrong_one)
     clock(monkeypatch, last_is_fastest)
     check(centred, torch.randn(8, 256, device=cuda), options=TUNED)
-    assert list(tuning._decisions.values()) == [Choice()]
+    assert list(memo.held["tuning"].values()) == [Choice()]
 
 
 def test_random_data_trips_no_range_check_and_the_tuned_kernel_keeps_it(cuda, monkeypatch):
     clock(monkeypatch, last_is_fastest)
     table, ids = torch.randn(4, 256, device=cuda), torch.tensor([5, 8, 6, 7], device=cuda)
     (compiled,) = check(lambda table, ids: F.embedding(ids - 5, table), table, ids, options=TUNED)
-    assert tuning._decisions and all(artifact.recipe.checks for artifact in compiled.artifacts.values())
+    assert memo.held["tuning"] and all(artifact.recipe.checks for artifact in compiled.artifacts.values())
 
 
 def test_without_memory_for_trials_the_default_plan_serves(cuda, monkeypatch):
@@ -97,7 +98,7 @@ def test_without_memory_for_trials_the_default_plan_serves(cuda, monkeypatch):
     monkeypatch.setattr(trials, "Scratch", no_room)
     with pytest.warns(CompilerWarning, match="lack of GPU memory"):
         check(centred, torch.randn(8, 256, device=cuda), options=TUNED)
-    assert not tuning._decisions
+    assert not memo.held["tuning"]
 
 
 @pytest.mark.parametrize(("ours", "kernels", "library_calls"), [(1e-5, 1, 0), (3e-5, 2, 1)])

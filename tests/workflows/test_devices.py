@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 from compilebackend import devices, pipeline
 from compilebackend.passes.diagnostics import CompilerWarning
-from compilebackend.program.writer import Doubts, write_program
+from compilebackend.passes.regions import Unguarded
+from compilebackend.program.writer import write_program
 from tests.checking import check
 
 
@@ -84,7 +85,7 @@ def test_a_program_for_the_second_gpu_never_names_the_first():
 
     (compiled,) = check(lambda x: (x.sin() @ x).softmax(0), torch.randn(32, 32))
     graph = plan_for(compiled, "sm_90", torch.device("cuda", 1)).graph
-    source = write_program(graph, collections.defaultdict(object), Doubts()).source
+    source = write_program(graph, collections.defaultdict(object), Unguarded()).source
     assert "@on_device(1)" in source and "stream1 = raw_stream(1)" in source
     assert re.findall(r"cb_\w+\((\w+),", source) == ["stream1", "stream1"]
 

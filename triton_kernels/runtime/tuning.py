@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import triton
 
-from compilebackend.passes import memo
+from compilebackend.passes import context
 from compilebackend.passes.diagnostics import counters, log, warn_once
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.schedule.traffic import bytes_moved
@@ -24,31 +24,23 @@ T = TypeVar("T")
 
 WORTHWHILE_BYTES = 1 << 20  # a kernel that moves less takes as long as its launch, whatever its plan
 MARGIN = 0.97  # of the default plan's time: a smaller gain is noise
-MAX_DECISIONS = 1 << 14
-
-_decisions: dict[Hashable, Any] = {}
 
 
 def remembered(question: tuple, device: torch.device, measure: Callable[[], T], default: T) -> T:
     """What `measure` answered on this kind of device, in this process or an earlier one."""
-    key = (*question, torch.cuda.get_device_name(device), triton.__version__)
-    if key in _decisions:
-        return _decisions[key]
-    if (answer := memo.current().get("tuning", key)) is None:
-        try:
-            with trials.on_real_device(device):
-                answer = measure()
-        except torch.OutOfMemoryError:
-            warn_once(
-                (__name__, "memory"), "some kernels are not tuned, for lack of GPU memory to try them in."
-            )
-            return default
+
+    def measured() -> T:
+        with trials.on_real_device(device):
+            answer = measure()
         counters["tunings"] += 1
-        memo.current().put("tuning", key, answer)
-    if len(_decisions) >= MAX_DECISIONS:
-        del _decisions[next(iter(_decisions))]
-    _decisions[key] = answer
-    return answer
+        return answer
+
+    key = (*question, torch.cuda.get_device_name(device), triton.__version__)
+    try:
+        return context.current().memo.remembered("tuning", key, measured)
+    except torch.OutOfMemoryError:
+        warn_once((__name__, "memory"), "some kernels are not tuned, for lack of GPU memory to try them in.")
+        return default
 
 
 def tuned_choice(kernel: Kernel) -> Choice:

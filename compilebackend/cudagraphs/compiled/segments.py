@@ -16,10 +16,10 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.steps import Call, Strided, Subgraph, Variable, leaves
-from compilebackend.passes.regions import Role
+from compilebackend.passes.regions import Role, Unguarded
 from compilebackend.passes.schedule.traffic import bytes_by_buffer
 from compilebackend.program.program import Program
-from compilebackend.program.writer import Doubts, addressed_storages, write_program
+from compilebackend.program.writer import addressed_storages, write_program
 
 
 def write_segments(partition: Partition, artifacts: Mapping[Kernel, Any]) -> Program:
@@ -28,11 +28,11 @@ def write_segments(partition: Partition, artifacts: Mapping[Kernel, Any]) -> Pro
     steps = [cutter.cut(part) if isinstance(part, Run) else cutter.keep(part) for part in partition.parts]
     constants = _named_by(graph.constants, steps, cutter.outputs)
     outer = dataclasses.replace(graph, constants=constants, steps=steps, outputs=cutter.outputs)
-    program = write_program(outer, artifacts, region.doubts, cutter.addressed)
+    program = write_program(outer, artifacts, region.unguarded, cutter.addressed)
     whole = None
     if region.role is Role.SUBGRAPH and partition.whole:
         bare = dataclasses.replace(graph, constants=cutter.constants)
-        whole = write_program(bare, artifacts, region.doubts)
+        whole = write_program(bare, artifacts, region.unguarded)
     details = (
         f"the {region.role.value} graph",
         partition.policy.strict,
@@ -76,8 +76,8 @@ class _Cutter:
         self.outputs = list(graph.outputs)
         self.constants = dict(graph.constants)  # as captured steps see them
         self.existing = {each for each in graph.inputs if isinstance(each, Buffer)}
-        self.guarded = self.existing - {graph.inputs[i] for i in region.doubts.strides}
-        self.lazy = {graph.inputs[i] for i in region.doubts.lazy}
+        self.guarded = self.existing - {graph.inputs[i] for i in region.unguarded.strides}
+        self.lazy = {graph.inputs[i] for i in region.unguarded.lazy}
         self.static = {each for i, each in enumerate(graph.inputs) if i in region.static_inputs}
         self.visible_count = len(graph.outputs) if region.visible_outputs is None else region.visible_outputs
         # Memory that somebody else may keep: the user, or a custom operator.
@@ -137,7 +137,7 @@ class _Cutter:
         checked = self.guarded | self.addressed
         unchecked = [i for i, each in enumerate(inputs) if each not in checked]
         segment = Segment(
-            write_program(inner, self.artifacts, Doubts(), self.addressed),
+            write_program(inner, self.artifacts, Unguarded(), self.addressed),
             f"the {region.role.value} graph from {describe(run.steps[0])}",
             facts,
             policy,

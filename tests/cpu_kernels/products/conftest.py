@@ -4,12 +4,19 @@ from compilebackend.cpu_kernels.products.product import Product
 from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from compilebackend.cpu_kernels.routes.choice import Multiplier
+from compilebackend.passes import memo
+
+
+def measure_as(monkeypatch, multiplier):
+    """As if the measurement had chosen it. Call it before the test compiles anything."""
+    monkeypatch.setitem(memo.held, "tuning", {})
+    monkeypatch.setattr(library_choice, "_measure", lambda onednn: multiplier)
 
 
 @pytest.fixture(autouse=True)
 def own_products(monkeypatch):
     """Whatever this host would choose, and for sizes that are quick to test."""
-    monkeypatch.setattr(library_choice, "_measured", {True: Multiplier.OWN, False: Multiplier.OWN})
+    measure_as(monkeypatch, Multiplier.OWN)
     monkeypatch.setattr(library_choice, "_NATIVE", {dtype: set() for dtype in library_choice._NATIVE})
     monkeypatch.setattr(library_matmul, "is_small", lambda *_: False)
 

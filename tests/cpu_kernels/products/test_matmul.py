@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import randn
 
 from compilebackend.cpu_kernels.routes import choice as library_choice
-from compilebackend.cpu_kernels.routes.choice import Multiplier, fastest
+from compilebackend.cpu_kernels.routes.choice import Multiplier, _measure, fastest
+from compilebackend.passes import memo
 from tests.checking import check
-from tests.cpu_kernels.products.conftest import calls, products
+from tests.cpu_kernels.products.conftest import calls, measure_as, products
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -84,7 +85,7 @@ def test_an_update_to_a_weight_is_seen():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_route_through_onednn(monkeypatch):
-    monkeypatch.setitem(library_choice._measured, True, Multiplier.ONEDNN)
+    measure_as(monkeypatch, Multiplier.ONEDNN)
     args = randn(128, 96), randn(64, 96), randn(64)
     seen = check(F.linear, *(each.requires_grad_() for each in args), **CLOSE)
     assert torch.ops.mkldnn._linear_pointwise.default in [call.target for call in calls(seen)]
@@ -102,13 +103,13 @@ def test_a_library_is_chosen_only_if_it_is_clearly_and_steadily_faster():
 
 
 def test_the_measurement_draws_no_random_number_and_is_skipped_in_deterministic_mode(monkeypatch):
-    monkeypatch.setattr(library_choice, "_measured", {})
+    monkeypatch.setattr(library_choice, "_measure", _measure)
     state = torch.get_rng_state()
     torch.use_deterministic_algorithms(True)
     try:
         library_choice.multiplier(torch.float32)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not library_choice._measured
-    assert library_choice.multiplier(torch.float32) in library_choice._measured.values()
+    assert not memo.held["tuning"]
+    assert library_choice.multiplier(torch.float32) in memo.held["tuning"].values()
     assert torch.equal(state, torch.get_rng_state())

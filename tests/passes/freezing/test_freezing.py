@@ -15,6 +15,7 @@ from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.frontend import freezing
 from compilebackend.passes.freezing import arrange
 from tests.checking import check
+from tests.cpu_kernels.products.conftest import measure_as
 
 aten = torch.ops.aten
 FREEZE = {"freeze": True}
@@ -23,7 +24,7 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 @pytest.fixture(autouse=True)
 def inference(monkeypatch):
-    monkeypatch.setitem(library_choice._measured, True, library_choice.Multiplier.OWN)
+    measure_as(monkeypatch, library_choice.Multiplier.OWN)
     with torch.no_grad():
         yield
 

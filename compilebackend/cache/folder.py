@@ -17,10 +17,10 @@ import time
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from compilebackend.passes import diagnostics
-from compilebackend.passes.memo import Kind
+from compilebackend.passes.memo import ON_DISK
 
 LIMIT_BYTES = 1 << 30  # a language model's training step takes a megabyte or two
 TRIMS_PER_FILL = 64  # the folder is listed about this often while the limit's worth is written
@@ -29,7 +29,7 @@ ABANDONED_SECONDS = 3600  # after which the writer of a partial file has surely 
 
 _SUBFOLDER = "cb-entries"  # the folder that the user names may hold anything else
 _PARTIAL = "partial"
-_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.(?:({'|'.join(get_args(Kind))})|\w+\.{_PARTIAL})")
+_OWN_FILE = re.compile(rf"[0-9a-f]{{64}}\.(?:({'|'.join(ON_DISK)})|\w+\.{_PARTIAL})")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Neither a link nor a pipe is an entry.
 _READ_FLAGS = os.O_RDONLY | sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
@@ -51,23 +51,23 @@ class _File(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Store:
+class Folder:
     """Keys are SHA-256 digests in hexadecimal. Nothing is locked: a file appears whole or not at all."""
 
-    folder: Path
+    path: Path
     limit: int = LIMIT_BYTES
 
     @staticmethod
-    def at(root: Path | None) -> Store:
+    def at(root: Path | None) -> Folder:
         """None stands for the user's own cache folder."""
         if root is None:
             root = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "compilebackend")
-        return Store(root.absolute() / _SUBFOLDER)
+        return Folder(root.absolute() / _SUBFOLDER)
 
-    def read(self, kind: Kind, key: str) -> bytes | None:
+    def read(self, kind: str, key: str) -> bytes | None:
         if self._is_exposed():
             return None
-        path = self.folder / f"{key}.{kind}"
+        path = self.path / f"{key}.{kind}"
         try:
             with open(path, "rb", opener=lambda name, _: os.open(name, _READ_FLAGS)) as file:
                 facts = os.fstat(file.fileno())  # of what was opened, which a rename cannot swap
@@ -84,14 +84,14 @@ class Store:
             os.utime(path)
         return zlib.decompress(packed)
 
-    def write(self, kind: Kind, key: str, content: bytes) -> None:
-        path, packed = self.folder / f"{key}.{kind}", zlib.compress(content, level=1)
+    def write(self, kind: str, key: str, content: bytes) -> None:
+        path, packed = self.path / f"{key}.{kind}", zlib.compress(content, level=1)
         if len(packed) > self.limit * TRIMMED_SHARE or self._is_exposed():
             return
         checksum = _checksum(path, packed)
         try:
-            os.makedirs(self.folder.parent, mode=0o700, exist_ok=True)
-            self.folder.mkdir(mode=0o700, exist_ok=True)
+            os.makedirs(self.path.parent, mode=0o700, exist_ok=True)
+            self.path.mkdir(mode=0o700, exist_ok=True)
             _replace(path, checksum + packed)
             # The checksum serves as a die, so that processes share the work with no count to agree on.
             if int.from_bytes(checksum, "big") % self.limit < (len(checksum) + len(packed)) * TRIMS_PER_FILL:
@@ -124,17 +124,17 @@ class Store:
 
     def problem(self) -> str | None:
         """Why entries cannot be read or written, as the end of a sentence about the folder."""
-        nearest = next(path for path in (self.folder, *self.folder.parents) if os.path.exists(path))
+        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
         if not nearest.is_dir():
             return f"cannot be made, since {nearest} is not a folder"
-        if nearest == self.folder and (exposure := _exposure(nearest.stat())):
+        if nearest == self.path and (exposure := _exposure(nearest.stat())):
             return exposure
         return None if os.access(nearest, os.W_OK | os.X_OK) else "cannot be written"
 
     def _files(self) -> Iterator[_File]:
-        if not self.folder.is_dir():
+        if not self.path.is_dir():
             return
-        with os.scandir(self.folder) as listing:
+        with os.scandir(self.path) as listing:
             for item in listing:
                 if (match := _OWN_FILE.fullmatch(item.name)) and item.is_file(follow_symlinks=False):
                     with contextlib.suppress(FileNotFoundError):  # another process has just removed it
@@ -143,7 +143,7 @@ class Store:
 
     def _is_exposed(self) -> bool:
         try:
-            exposure = _exposure(self.folder.stat())
+            exposure = _exposure(self.path.stat())
         except OSError:
             return False
         if exposure:
@@ -152,7 +152,7 @@ class Store:
 
     def _warn(self, trouble: str) -> None:
         advice = "CB_CACHE_DIR names another folder, and CB_CACHE=0 turns the cache off."
-        diagnostics.warn_once((__name__, self.folder), f"the cache in {self.folder} {trouble} {advice}")
+        diagnostics.warn_once((__name__, self.path), f"the cache in {self.path} {trouble} {advice}")
 
 
 def _exposure(facts: os.stat_result) -> str | None:
