@@ -30,10 +30,7 @@ from compilebackend.passes.diagnostics import counters, log, timed, warn_once
 from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.passes.regions import Region, Role
 from compilebackend.passes.rewrites.dynamo import data_attribute
-from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
-from compilebackend.passes.rewrites.dynamo.attention import recognise_attention
-from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
-from compilebackend.passes.rewrites.joint.partition import partition
+from compilebackend.passes.rewrites.order import rewrite_dynamo, rewrite_joint, rewrite_received
 from compilebackend.passes.rewrites.tracing.expanded_targets import INTO_COPIES
 from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.settings import Settings, read_settings
@@ -57,14 +54,13 @@ def backend(
     hook.instrument_backend(settings)
     direct.omit_profiler_marks()
     spell_out_current_gpu(graph)
-    if hoist_inference_mode(graph):
+    if rewrite_received(graph):
         with torch.no_grad():
             return torch.inference_mode()(_compiled_or_not(graph, inputs, settings))
     return _compiled_or_not(graph, inputs, settings)
 
 
 def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) -> Callable[..., Any]:
-    data_attribute.drop_self_assignments(graph)
     original = copy.deepcopy(graph.graph)  # the rewrites change it
     uncompiled = recovery.as_dynamo_traced(graph, original)
     if assignment := data_attribute.untraceable_assignment(graph):
@@ -104,8 +100,7 @@ class _Compilation:
     def _run(self, graph: GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         if any(isinstance(each, (list, tuple, dict)) for each in inputs):  # from compiled autograd
             return flatten_graph_inputs(graph, inputs, self._trace)
-        recognise_attention(graph)
-        spell_out_associative_scans(graph)
+        rewrite_dynamo(graph)
         self.find_chores = functools.partial(direct.chores_for, graph, inputs, direct.modes_are_on())
         if disk := self._disk_for_programs():
             self.graph_cache = GraphCache.of(graph, inputs, disk, self.settings, self._load)
@@ -131,7 +126,7 @@ class _Compilation:
             inference_compiler=functools.partial(self._compile, Role.INFERENCE),
             fw_compiler=forward,
             bw_compiler=torch.compiler.disable(functools.partial(self._compile, Role.BACKWARD)),
-            partition_fn=functools.partial(partition, fused_rng=self.settings.rng == "fused"),
+            partition_fn=functools.partial(rewrite_joint, fused_rng=self.settings.rng == "fused"),
             decompositions=INTO_COPIES,
             keep_inference_input_mutations=True,
         )

@@ -20,10 +20,7 @@ from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
 from compilebackend.passes.regions import Region, Role
-from compilebackend.passes.rewrites.aten.decisions import mark_decisive
-from compilebackend.passes.rewrites.aten.fused_random import fuse_random
-from compilebackend.passes.rewrites.aten.in_place import mark_dead_operands
-from compilebackend.passes.rewrites.aten.overwrites import mark_updates_in_place
+from compilebackend.passes.rewrites.order import rewrite_aten
 from compilebackend.passes.schedule.fuse import RefusedFusion
 from compilebackend.passes.schedule.scheduler import schedule
 from compilebackend.program.program import Program
@@ -90,12 +87,7 @@ def compile_region(region: Region, settings: Settings) -> Compiled:
 def lower_region(region: Region, settings: Settings, options: Options, dump: Dump) -> Graph[Stage]:
     dump.traced(region.module)
     with timed("lower"):
-        if settings.rng == "fused":
-            fuse_random(region.module.graph)
-            region.module.recompile()
-        mark_updates_in_place(region.module.graph, region.input_aliases)
-        mark_dead_operands(region.module.graph)
-        mark_decisive(region.module.graph)
+        rewrite_aten(region.module, region.input_aliases, settings.rng == "fused")
         stages = lower_graph(region.module, region.inputs, options, region.visible_outputs)
         stages.expendable.update(stages.inputs[at] for at in region.activations)  # type: ignore[misc]
     dump.lowered(stages)

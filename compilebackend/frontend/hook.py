@@ -21,7 +21,7 @@ from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
 from compilebackend.passes.propagation.propagator import is_instrumented
 from compilebackend.passes.rewrites.dynamo.interpolation import UPSAMPLING
 from compilebackend.passes.rewrites.dynamo.margin_losses import MARGIN_LOSSES
-from compilebackend.passes.rewrites.tracing.effects import forget_checkpoints, keep_effects
+from compilebackend.passes.rewrites.order import rewrite_traced
 from compilebackend.passes.rewrites.tracing.updates import respelling
 from compilebackend.settings import Settings, read_settings
 from compilebackend.torch_private.fakes import FakeTensor
@@ -167,8 +167,7 @@ def _keeping_effects(original: Callable[..., Any]) -> Callable[..., Any]:
     def create_graph(*args: Any, **kwargs: Any) -> Any:
         module = original(*args, **kwargs)
         if _traces_for_cb():
-            forget_checkpoints(module)
-            keep_effects(module)
+            rewrite_traced(module)
         return module
 
     return create_graph

@@ -207,3 +207,13 @@ def is_dense(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
 
 def same_strides(shape: Sequence[Size], a: Sequence[Size], b: Sequence[Size]) -> bool:
     return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b))
+
+
+def may_overlap(shape: Sequence[Size], strides: Sequence[Size]) -> bool:
+    """Whether two indices may reach one element, as after `expand` or `unfold`. False is a proof."""
+    reach: Size = 0
+    for dim in reversed(stride_order(strides)):
+        if shape[dim] != 1 and not known_le(reach + 1, strides[dim]):
+            return 0 not in shape
+        reach = reach + (shape[dim] - 1) * strides[dim]
+    return False

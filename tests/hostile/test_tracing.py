@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import compilebackend
 from compilebackend import pipeline
 from compilebackend.passes.diagnostics import CompilerWarning
-from compilebackend.passes.rewrites.joint import partition
+from compilebackend.passes.rewrites import order
 from tests.checking import check
 from tests.fuzz.outcomes import assert_same_as_eager
 from tests.hostile.conftest import moved
@@ -366,7 +366,7 @@ def test_a_graph_that_cannot_be_traced_runs_as_it_is(device, monkeypatch):
         result = wrap(lambda x: checkpoint(lambda x: F.dropout(x).exp(), x, use_reentrant=False))(x)
         return result, torch.autograd.grad(result.sum(), x)
 
-    monkeypatch.setattr(partition, "merge_duplicates", lambda graph: {}["planted"])
+    monkeypatch.setattr(order, "merge_duplicates", lambda graph: {}["planted"])
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="planted"):
         same(program)
     monkeypatch.delenv("CB_STRICT")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,6 +46,13 @@ def read_by_eager(joint: Graph, first_gradient: int) -> set[int | None]:
         if reads or node.meta.get("recompute") in _CHECKPOINTED or node.target is aten.as_strided.default:
             found.update(map(memory, node.all_input_nodes))
     return found
+
+
+def exposure(joint: Graph, protected: set[int | None]) -> Callable[[Node], bool]:
+    """Whether the user may overwrite a node's memory before the backward runs."""
+    visible = [*joint.find_nodes(op="placeholder"), *tree_leaves(joint.output_node().args)]
+    exposed = set(map(memory, visible)) - protected
+    return lambda node: memory(node) in exposed
 
 
 def copy_exposed_activations(

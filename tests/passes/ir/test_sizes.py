@@ -1,5 +1,6 @@
 """Symbolic sizes agree with Python's integers, and what they claim to know is true."""
 
+import itertools
 import operator
 import pickle
 import random
@@ -82,3 +83,12 @@ def test_dense_strides_match_torch():
         assert strides == torch.empty_permuted(shape, order).stride()
         assert sizes.is_dense(shape, strides)
         assert sizes.is_dense(shape, [2 * step for step in strides]) == (sizes.product(shape) == 1)
+
+
+def test_a_layout_that_is_said_not_to_overlap_reaches_each_element_once():
+    for shape, strides in itertools.product(*(itertools.product(range(n), repeat=3) for n in (4, 5))):
+        places = [sum(map(operator.mul, at, strides)) for at in itertools.product(*map(range, shape))]
+        assert sizes.may_overlap(shape, strides) or len(set(places)) == len(places)
+    n = sizes.symbol("n", 5, 2)
+    assert not sizes.may_overlap((3, n), (n, 1)) and not sizes.may_overlap((0, 3), (0, 0))
+    assert sizes.may_overlap((3, n), (8, 1))
