@@ -34,7 +34,7 @@ from compilebackend.tools.bench.contenders import CONTENDERS, Contender
 from compilebackend.tools.bench.suites import SIZES, Workload
 from compilebackend.tools.text import amount, table
 from compilebackend.triton_kernels.runtime.offline import compile_offline
-from tests.triton_kernels.binaries import ARCHITECTURE, broken_rules
+from tests.triton_kernels.binaries import ARCHITECTURE, broken_rules, load_widths
 
 LIBRARY = re.compile(r"_?(add|badd|b)?mm(_activation)?|(add)?mv|dot|\w*convolution\w*|\w*attention\w*")
 LIMIT = 1.05
@@ -89,9 +89,10 @@ def examine(workload: Workload, size: str, known: dict[str, Any] | None) -> dict
     binaries = []
     for kernel in kernels.values():
         used = compile_offline(kernel, ARCHITECTURE)
-        widths = {pointer: sorted(bits) for pointer, bits in used.widths.items()}
+        widths = {pointer: sorted(bits) for pointer, bits in load_widths(used).items()}
         binaries.append(
-            used._asdict() | {"name": kernel.name, "widths": widths, "broken": broken_rules(kernel, used)}
+            used._replace(assembly="")._asdict()
+            | {"name": kernel.name, "widths": widths, "broken": broken_rules(kernel, used)}
         )
     return {"size": size, "cb": ours, "inductor": theirs, "binaries": binaries}
 

@@ -16,7 +16,7 @@ from compilebackend.passes import diagnostics
 
 # An editable install keeps these in separate folders.
 _PACKAGES = tuple(f"compilebackend{name}" for name in ("", ".passes", ".cpu_kernels", ".triton_kernels"))
-_SUFFIXES = (".py", ".pyc", ".ll")
+_SUFFIXES = (".py", ".pyc")
 
 
 def version() -> str | None:

@@ -14,8 +14,8 @@ from compilebackend.cpu_kernels.runtime.pages import on_huge_pages
 from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.propagation.checks import conform
 from compilebackend.program.program import Boxed
-from compilebackend.program.readers import has_readers, listen
 from compilebackend.torch_private.fakes import real_tensors
+from compilebackend.torch_private.readers import has_readers, listen
 from compilebackend.torch_private.tensors import is_zero_tensor
 
 __all__ = [

@@ -15,19 +15,15 @@ from compilebackend.passes.ir.values import Expr
 SHUFFLE_BITS = 128  # shuffles within parts of a register this wide are the cheapest
 
 
-class Block:
+class Rectangle:
     """It begins at `corner`."""
 
     def __init__(self, loops: Loops, corner: Point) -> None:
         plan = loops.plan
         assert plan.blocks is not None and plan.axis is not None
         self.loops, self.code, self.corner = loops, loops.code, corner
-        self.blocks, self.axis, self.across, self.lanes = (
-            plan.blocks,
-            plan.axis,
-            plan.blocks.across,
-            plan.lanes,
-        )
+        self.blocks, self.lanes = plan.blocks, plan.lanes
+        self.axis, self.across = plan.axis, plan.blocks.across
         self.start = {var: corner.coords[var] for var in (self.across, self.axis)}
         self.stop: dict[Var, Int] = {}
         for var, length in ((self.across, self.blocks.rows), (self.axis, self.blocks.columns)):

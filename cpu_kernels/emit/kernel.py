@@ -9,15 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from compilebackend.cpu_kernels.emit.blocks import Block
-from compilebackend.cpu_kernels.emit.loops import Body, Loops, Tile
+from compilebackend.cpu_kernels.emit.blocks import Rectangle
+from compilebackend.cpu_kernels.emit.loops import Body, Loops, Points
 from compilebackend.cpu_kernels.emit.points import Frame, Point
 from compilebackend.cpu_kernels.emit.sweeps import run_sweeps
 from compilebackend.cpu_kernels.llvm import arithmetic, memory
 from compilebackend.cpu_kernels.llvm.code import Code, Int, State, Value, constant, i64
 from compilebackend.cpu_kernels.llvm.host import Host
-from compilebackend.cpu_kernels.plan.planner import Plan
-from compilebackend.cpu_kernels.runtime.driver import OUT_OF_MEMORY
+from compilebackend.cpu_kernels.plan.planner import LoopPlan
 from compilebackend.passes.ir.index import Var
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Store
@@ -27,7 +26,7 @@ STACK_BYTES = 32 << 10  # of scratch memory: fits the stack of any thread
 _PARAMETERS = "ptr %arguments, i64 %share, i64 %shares"
 
 
-def emit(kernel: Kernel, plan: Plan, host: Host) -> str:
+def emit(kernel: Kernel, plan: LoopPlan, host: Host) -> str:
     code = Code(host, contracts=not plan.nest.has("exact"))
     frame = Frame(code, kernel)
     _OuterLoops(frame, plan).run()
@@ -52,7 +51,7 @@ def _with_scratch(frame: Frame) -> None:
         scratch = code.fresh("ptr", 1, f"alloca [{size} x i8], align {line}")
     else:
         block = code.call("malloc", "ptr", 1, i64(code.integer("add", size, line)), pure=False)
-        code.leave_if(code.op("icmp eq", block, Value("null", "ptr")), i64(OUT_OF_MEMORY))
+        code.leave_if(code.op("icmp eq", block, Value("null", "ptr")), i64(memory.OUT_OF_MEMORY))
         gap = code.integer("and", code.integer("sub", 0, code.convert("ptrtoint", block, "i64")), line - 1)
         scratch = code.offset(block, "i8", gap)
     status = code.fresh("i64", 1, f"call i64 @work({_PARAMETERS}, {scratch})")
@@ -64,7 +63,7 @@ def _with_scratch(frame: Frame) -> None:
 class _OuterLoops:
     """One thread's share of them."""
 
-    def __init__(self, frame: Frame, plan: Plan) -> None:
+    def __init__(self, frame: Frame, plan: LoopPlan) -> None:
         self.frame, self.code, self.plan, self.nest = frame, frame.code, plan, plan.nest
         self.loops = Loops(frame, plan)
 
@@ -112,51 +111,49 @@ class _OuterLoops:
         work = lambda *_: self._shared([Point(self.frame)], 0, first, last)
         return work() if self.nest.outer else self.code.loop(first, last, 1, state, work)
 
-    def _clear(self, store: Store, tile: Tile, state: State) -> State:
+    def _clear(self, store: Store, tile: Points, state: State) -> State:
         zero = constant(0, arithmetic.element_of(store.buffer.dtype))
         tile[0].store(self.loops.target(tile[0], store), store.buffer.dtype, zero)
         return state
 
-    def _over(self, tile: Tile, var: Var, start: Int, stop: Int, body: Body) -> State:
+    def _over(self, tile: Points, var: Var, start: Int, stop: Int, body: Body) -> State:
         if length := self.plan.block(var):
             return self.code.loop(start, stop, length, [], lambda at, _: body([tile[0].at(var, at)], []))
         cases = self.plan.cases if self.nest.outer[-1:] == (var,) else ()
         return self.loops.span(tile, var, start, stop, [], body, cases=cases)
 
-    def _each(self, tile: Tile, axes: Sequence[Var], body: Body) -> State:
+    def _each(self, tile: Points, axes: Sequence[Var], body: Body) -> State:
         if not axes:
             return body(tile, [])
         deeper: Body = lambda inside, _: self._each(inside, axes[1:], body)
         return self._over(tile, axes[0], 0, self.frame.size(axes[0].extent), deeper)
 
-    def _shared(self, tile: Tile, level: int, first: Int, last: Int) -> State:
+    def _shared(self, tile: Points, level: int, first: Int, last: Int) -> State:
         """Runs the tiles from `first` to `last`, counted over the shared loops from `level` inwards."""
         code, plan, integer = self.code, self.plan, self.code.integer
         if level >= plan.shared:
-            return self._each(
-                tile, self.nest.outer[level:], self._at_block if plan.blocks else self._at_point
-            )
+            body = self._at_block if plan.blocks else self._at_point
+            return self._each(tile, self.nest.outer[level:], body)
         var, below = self.nest.outer[level], self._tiles(level + 1)
         step, extent = plan.stride(var), self.frame.size(var.extent)
         start = integer("mul", integer("udiv", first, below), step)
         stop = integer("@smin", integer("mul", code.ceil_div(last, below), step), extent)
 
-        def deeper(inside: Tile, _: State) -> State:
+        def deeper(inside: Points, _: State) -> State:
             if level + 1 == plan.shared:
                 return self._shared(inside, level + 1, 0, 1)
             passed = integer("mul", integer("udiv", inside[0].coords[var], step), below)
             within = integer("@smax", integer("sub", first, passed), 0)
-            return self._shared(
-                inside, level + 1, within, integer("@smin", integer("sub", last, passed), below)
-            )
+            end = integer("@smin", integer("sub", last, passed), below)
+            return self._shared(inside, level + 1, within, end)
 
         return self._over(tile, var, start, stop, deeper)
 
-    def _at_block(self, tile: Tile, state: State) -> State:
-        Block(self.loops, tile[0]).run(self._at_point)
+    def _at_block(self, tile: Points, state: State) -> State:
+        Rectangle(self.loops, tile[0]).run(self._at_point)
         return state
 
-    def _at_point(self, tile: Tile, state: State) -> State:
+    def _at_point(self, tile: Points, state: State) -> State:
         if self.plan.sweeps:
             run_sweeps(self.loops, tile)
         self.loops.write(tile, [store for store in self.nest.stores if not store.inner])

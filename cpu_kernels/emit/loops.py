@@ -13,23 +13,23 @@ from compilebackend.cpu_kernels.plan import caches
 from compilebackend.cpu_kernels.plan.caches import Prefetch
 from compilebackend.cpu_kernels.plan.cases import INSIDE, Case
 from compilebackend.cpu_kernels.plan.interleaving import store_groups
-from compilebackend.cpu_kernels.plan.planner import Plan
+from compilebackend.cpu_kernels.plan.planner import LoopPlan
 from compilebackend.passes.ir.index import Var
 from compilebackend.passes.ir.nests import Store
 from compilebackend.passes.ir.values import compute_dtype
 
-Tile = list[Point]  # the points that run together
-Body = Callable[[Tile, State], State]
+Points = list[Point]  # the points that run together
+Body = Callable[[Points, State], State]
 Resize = Callable[[State, int], State]  # gives the state another number of lanes
 
 
 class Loops:
-    def __init__(self, frame: Frame, plan: Plan) -> None:
+    def __init__(self, frame: Frame, plan: LoopPlan) -> None:
         self.frame, self.code, self.plan, self.nest = frame, frame.code, plan, plan.nest
         self.group: Int = 0  # of partial sums
 
     def span(
-        self, tile: Tile, var: Var, start: Int, stop: Int, state: State, body: Body,
+        self, tile: Points, var: Var, start: Int, stop: Int, state: State, body: Body,
         resize: Resize = lambda state, _: state, cases: Sequence[Case] = (),
     ) -> State:  # fmt: skip
         """From a multiple of the axis's step to another, or to its end.
@@ -114,7 +114,7 @@ class Loops:
                 at = self.code.select(self.code.op("icmp eq", i64(at), i64(first)), i64(last), i64(at))
         return at
 
-    def prefetch(self, tile: Tile, wanted: Sequence[Prefetch]) -> None:
+    def prefetch(self, tile: Points, wanted: Sequence[Prefetch]) -> None:
         if tile[0].lanes == self.plan.width:
             pairs = ((point.place(*each), each.buffer.dtype.itemsize) for point in tile for each in wanted)
             for place, itemsize in dict.fromkeys(pairs):
@@ -127,7 +127,7 @@ class Loops:
         row = self.code.integer("mul", self.group, self.frame.size(store.buffer.strides[0]))
         return place._replace(pointer=self.code.offset(place.pointer, place.element, row))
 
-    def write(self, tile: Tile, stores: Sequence[Store]) -> None:
+    def write(self, tile: Points, stores: Sequence[Store]) -> None:
         # A store may overwrite what another still has to load.
         for point in tile:
             for root in (root for store in stores for root in store.roots):

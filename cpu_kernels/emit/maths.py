@@ -6,13 +6,14 @@ Each is right over the whole range, NaN, infinities, signed zeros and denormals 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from compilebackend.cpu_kernels.emit import polynomials
+from compilebackend.cpu_kernels.emit import polynomials as fit
 from compilebackend.passes.ir.values import Expr, apply, bitcast, const, where
 
 LN2, LOG2E = math.log(2), math.log2(math.e)
@@ -38,34 +39,13 @@ class Format(NamedTuple):
         return (self.fraction_bits + 3) * LN2
 
 
+_LN2_32, _LN2_64 = (0.693145751953125, 1.4286068203094173e-06), (0.6931471805592082, 7.371002565167799e-13)
 FORMATS = {
-    torch.float32: Format(
-        torch.int32,
-        23,
-        127,
-        (0.693145751953125, 1.4286068203094173e-06),
-        polynomials.EXP,
-        polynomials.EXP2,
-        polynomials.EXPM1,
-    ),
-    torch.float64: Format(
-        torch.int64,
-        52,
-        1023,
-        (0.6931471805592082, 7.371002565167799e-13),
-        polynomials.EXP_64,
-        polynomials.EXP2_64,
-        polynomials.EXPM1_64,
-    ),
+    torch.float32: Format(torch.int32, 23, 127, _LN2_32, fit.EXP, fit.EXP2, fit.EXPM1),
+    torch.float64: Format(torch.int64, 52, 1023, _LN2_64, fit.EXP_64, fit.EXP2_64, fit.EXPM1_64),
 }
 
-
-def _fma(a: Any, b: Any, c: Any) -> Expr:
-    return apply("fma", a, b, c)
-
-
-def _copysign(magnitude: Any, sign: Expr) -> Expr:
-    return apply("copysign", magnitude, sign)
+_fma, _copysign = functools.partial(apply, "fma"), functools.partial(apply, "copysign")
 
 
 def _horner(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -161,7 +141,7 @@ def _tanh(x: Expr) -> Expr:
 def _erf(x: Expr) -> Expr:
     """-expm1(log(erfc(x))) is accurate both near 0 and near 1, with no division."""
     a = _at_most(abs(x), 4)
-    q, s = _expm1_factors(_fma(a, _horner(a, polynomials.ERF), -a))
+    q, s = _expm1_factors(_fma(a, _horner(a, fit.ERF), -a))
     return _copysign(_fma(s, q, s - 1), x)
 
 
@@ -172,7 +152,7 @@ def _cosh(x: Expr, sign: int = 1) -> Expr:
 
 
 def _sinh(x: Expr) -> Expr:
-    return _copysign(where(abs(x) < 1, _odd_series(x, polynomials.SINH), _cosh(x, -1)), x)
+    return _copysign(where(abs(x) < 1, _odd_series(x, fit.SINH), _cosh(x, -1)), x)
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
@@ -185,10 +165,10 @@ def _split(x: Expr) -> tuple[Expr, Expr]:
 
 def _log1p_near_zero(f: Expr, wide: bool = False) -> Expr:
     if f.dtype == torch.float32:
-        return _fma(f * f, _horner(f, polynomials.LOG1P), f)
+        return _fma(f * f, _horner(f, fit.LOG1P), f)
     # log(1 + f) = 2 atanh(s), and 2s = f - s f.
     s = f / (f + 2)
-    series = _horner(s * s, polynomials.ATANH_WIDE if wide else polynomials.ATANH_64)
+    series = _horner(s * s, fit.ATANH_WIDE if wide else fit.ATANH_64)
     return _fma(s, _fma(s * s, series, -f), f)
 
 
@@ -228,7 +208,7 @@ def _arctangent(y: Expr, x: Expr) -> Expr:
     steep = abs(y) > abs(x)
     low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
     ratio = where(low.eq(high), low.ne(0).to(y.dtype), low / high)  # 0 / 0 is 0 here, and inf / inf is 1
-    angle = _odd_series(ratio, polynomials.ATAN)
+    angle = _odd_series(ratio, fit.ATAN)
     angle = where(steep, math.pi / 2 - angle, angle)
     return _copysign(where(bitcast(x, torch.int32) < 0, math.pi - angle, angle), y)
 
@@ -236,7 +216,7 @@ def _arctangent(y: Expr, x: Expr) -> Expr:
 def _arcsine_terms(x: Expr) -> tuple[Expr, Expr]:
     """Whether |x| is above 1/2, and then acos(|x|) / 2, or else asin(|x|)."""
     outer = abs(x) > 0.5
-    return outer, _odd_series(where(outer, apply("sqrt", _fma(abs(x), -0.5, 0.5)), abs(x)), polynomials.ASIN)
+    return outer, _odd_series(where(outer, apply("sqrt", _fma(abs(x), -0.5, 0.5)), abs(x)), fit.ASIN)
 
 
 def _asin(x: Expr) -> Expr:
@@ -260,7 +240,7 @@ def _wide_log2(x: Expr) -> Expr:
 def _wide_exp2(x: Expr) -> Expr:
     x = _clamp(x, -200, 200)
     n, biased = _nearest(x, 1, FORMATS[x.dtype].bias)
-    return _horner(x - n, (1, *polynomials.EXP2_WIDE)) * _from_exponent(biased, x.dtype)
+    return _horner(x - n, (1, *fit.EXP2_WIDE)) * _from_exponent(biased, x.dtype)
 
 
 def _wide_pow(x: Expr, y: Expr) -> Expr:
@@ -273,7 +253,7 @@ def _wide_pow(x: Expr, y: Expr) -> Expr:
 
 def _wide_erfc(x: Expr) -> Expr:
     t = 1 / (abs(x) + 3)
-    tail = t * _horner(t, polynomials.ERFC_WIDE) * _wide_exp2(x * x * -LOG2E)
+    tail = t * _horner(t, fit.ERFC_WIDE) * _wide_exp2(x * x * -LOG2E)
     return where(x < 0, 2 - tail, tail)
 
 
@@ -286,7 +266,7 @@ def _turns(x: Expr) -> Expr:
 
 
 def _sine_of_turns(turns: Expr) -> Expr:
-    return turns * _horner(turns * turns, polynomials.SIN_WIDE)
+    return turns * _horner(turns * turns, fit.SIN_WIDE)
 
 
 def _wide_sin(x: Expr) -> Expr:

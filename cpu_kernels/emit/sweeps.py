@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from compilebackend.cpu_kernels.emit.loops import Body, Loops, Tile
+from compilebackend.cpu_kernels.emit.loops import Body, Loops, Points
 from compilebackend.cpu_kernels.emit.points import Point
 from compilebackend.cpu_kernels.llvm import arithmetic
 from compilebackend.cpu_kernels.llvm.code import Int, State, Value
@@ -21,7 +21,7 @@ from compilebackend.passes.ir.values import Expr
 SUM_BLOCK = 128  # additions into one accumulator before it joins the total, which bounds the rounding error
 
 
-def run_sweeps(loops: Loops, tile: Tile) -> None:
+def run_sweeps(loops: Loops, tile: Points) -> None:
     """Afterwards the points know their reductions."""
     plan, inner = loops.plan, loops.nest.inner
     # Room for whole registers, so that scratch memory needs no masks.
@@ -56,7 +56,12 @@ class _Pass:
     """Its state is an accumulator for each point and each reduction or scan."""
 
     def __init__(
-        self, loops: Loops, sweep: Sweep, tile: Tile, computed: Sequence[Expr], keep: Callable[[Point], None]
+        self,
+        loops: Loops,
+        sweep: Sweep,
+        tile: Points,
+        computed: Sequence[Expr],
+        keep: Callable[[Point], None],
     ) -> None:
         self.loops, self.code, self.plan, self.tile = loops, loops.code, loops.plan, tile
         self.work, self.prefetches, self.keep = sweep.work, sweep.prefetches, keep
@@ -117,7 +122,7 @@ class _Pass:
             )
         return value
 
-    def _walk(self, tile: Tile, level: int, state: State) -> State:
+    def _walk(self, tile: Points, level: int, state: State) -> State:
         if level == len(self.axes):
             return self._step(tile, state)
         code, var = self.code, self.axes[level]
@@ -140,7 +145,7 @@ class _Pass:
 
         return code.loop(0, extent, length, state, block)
 
-    def _step(self, tile: Tile, state: State) -> State:
+    def _step(self, tile: Points, state: State) -> State:
         code, after, count = self.code, list(state), len(self.running)
         self.loops.prefetch(tile, self.prefetches)
         for number, point in enumerate(tile):

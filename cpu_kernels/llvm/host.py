@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -15,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from compilebackend.passes.diagnostics import CompilerError
+from compilebackend.torch_private.native import unlocked
 
 LIBM_PREFIX = "libm."  # hides the names from LLVM, which would fold or replace the calls
 TYPICAL_CACHE_BYTES = 32 << 20  # where the system does not tell
@@ -99,9 +99,7 @@ def _new_machine(host: Host) -> Any:
     flags = [f"+{name}" for name in sorted(host.features)]
     if host.features and host == this_host():
         # A hypervisor may hide features that the processor's name implies.
-        flags = [
-            f"-{name}" for name, present in llvm().get_host_cpu_features().items() if not present
-        ] + flags
+        flags[:0] = [f"-{name}" for name, present in llvm().get_host_cpu_features().items() if not present]
     target = llvm().Target.from_triple(host.triple)
     return target.create_target_machine(host.cpu, ",".join(flags), opt=2, reloc="pic", codemodel="small")
 
@@ -120,39 +118,35 @@ def _parse(source: str) -> Any:
     return module
 
 
-_idle_machines: dict[Host, list[Any]] = collections.defaultdict(list)
+@functools.cache
+def _idle_machines(host: Host) -> list[Any]:
+    return []
 
 
 @contextlib.contextmanager
-def _compiling(source: str, host: Host) -> Iterator[tuple[Any, Any]]:
+def compiling(source: str, host: Host) -> Iterator[tuple[Any, Any]]:
     """A target machine and the parsed module, which no other thread shares."""
     try:
-        machine = _idle_machines[host].pop()
+        machine = _idle_machines(host).pop()
     except IndexError:
         machine = _new_machine(host)
     with _parse(source) as module:
         module.triple, module.data_layout = host.triple, str(machine.target_data)
         yield machine, module
-    _idle_machines[host].append(machine)
+    _idle_machines(host).append(machine)
 
 
 def object_code(source: str, host: Host) -> bytes:
     """No pass runs before instruction selection: the emitter has vectorised, hoisted and shared already."""
     ffi = llvm().ffi
-    # llvmlite takes one lock around every call, for the sake of a global context that is not in use here.
-    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
-    with _compiling(source, host) as (machine, module), ffi.OutputString() as problem:
-        if not (buffer := getattr(locked, "_cfn", locked)(machine, module, 1, problem)):
+    emit = unlocked(ffi.lib.LLVMPY_TargetMachineEmitToMemory)
+    with compiling(source, host) as (machine, module), ffi.OutputString() as problem:
+        if not (buffer := emit(machine, module, 1, problem)):
             raise CompilerError(f"LLVM cannot compile a generated kernel: {problem}")
     try:
         return ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
     finally:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
-
-
-def assembly(source: str, host: Host) -> str:
-    with _compiling(source, host) as (machine, module):
-        return machine.emit_assembly(module)
 
 
 _libraries: list[Any] = []  # their code is unmapped when they are collected

@@ -6,18 +6,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from compilebackend.cpu_kernels.llvm.code import (
-    Code,
-    Int,
-    State,
-    Value,
-    constant,
-    i64,
-    mangled,
-    type_of,
-    vector,
-)
+from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, constant, i64, mangled, type_of, vector
 
+OUT_OF_MEMORY = -1  # a kernel's status, beside those of values.Fault
 LINE_BYTES = 64
 AVX_BYTES = 32
 ZERO_BYTES = 1024  # at least the widest vector
@@ -166,11 +157,11 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, streams: V
     step, value = place.known_step, code.splat(value, lanes)
     mask = None if mask is not None and mask.text == "1" else mask
 
-    def whole(alignment: int = _alignment(element), note: str = "") -> State:
+    def whole(alignment: int = _alignment(element), note: str = "") -> list[Value]:
         code.write(f"store {value}, {pointer}, align {alignment}{note}")
         return []
 
-    def masked() -> State:
+    def masked() -> list[Value]:
         target = pointer if step == 1 else _pointers(code, place)
         kind = "store" if step == 1 else "scatter"
         name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', target.lanes)}"
@@ -178,11 +169,10 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, streams: V
         code.call(name, "void", 1, value, target, constant(_alignment(element), "i32"), active)
         return []
 
-    if lanes > 1 and step != 1:
-        if step == -1:
-            store(code, _from_the_end(code, place), _reversed(code, value), mask and _reversed(code, mask))
-        else:
-            masked()
+    if lanes > 1 and step == -1:
+        store(code, _from_the_end(code, place), _reversed(code, value), mask and _reversed(code, mask))
+    elif lanes > 1 and step != 1:
+        masked()
     elif mask is None and streams is not None and lanes * _alignment(element) >= LINE_BYTES:
         offset = code.integer("and", code.convert("ptrtoint", pointer, "i64"), LINE_BYTES - 1)
         aligned = code.op("and", streams, code.op("icmp eq", i64(offset), i64(0)))
@@ -212,12 +202,8 @@ def store_interleaved(code: Code, place: Place, parts: Sequence[Value], mask: Va
         positions = range(start, start + lanes)
         value = code.shuffle(halves[0], halves[1], (at % count * lanes + at // count for at in positions))
         active = mask and _picked(code, code.splat(mask, lanes), [at // count for at in positions])
-        store(
-            code,
-            Place(code.offset(place.pointer, place.element, start), place.element, lanes, 1),
-            value,
-            active,
-        )
+        pointer = code.offset(place.pointer, place.element, start)
+        store(code, Place(pointer, place.element, lanes, 1), value, active)
 
 
 def _picked(code: Code, mask: Value, picks: Sequence[int]) -> Value:
@@ -244,8 +230,8 @@ def fence(code: Code) -> None:
     code.call("llvm.x86.sse.sfence", "void", 1)
 
 
-def prefetch(code: Code, pointer: Value, size: int) -> None:
+def prefetch(code: Code, pointer: Value, size: int, cache: int = 1) -> None:
     """Asks for `size` bytes, which need not exist."""
     for start in range(0, size, LINE_BYTES):
-        hints = (constant(number, "i32") for number in (0, 3, 1))  # to read, into the first cache, as data
+        hints = (constant(number, "i32") for number in (0, 4 - cache, 1))  # to read, how near, as data
         code.call("llvm.prefetch.p0", "void", 1, code.offset(pointer, "i8", start), *hints)

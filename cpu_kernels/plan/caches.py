@@ -17,9 +17,7 @@ from compilebackend.passes.schedule.traffic import bytes_moved, touched
 FAR_BYTES = 512 << 10  # a smaller operand is likely to be in a core's own cache
 MAX_ROW_BYTES = 128 << 10  # a longer row that is fetched ahead would push out the current one
 MAX_PREFETCHED = 6  # operands; more would only queue up
-STREAMING_SHARE = (
-    3 / 4
-)  # of the last cache: the results of a nest that moves more are evicted before their use
+STREAMING_SHARE = 3 / 4  # of the last cache: a nest that moves more evicts its results before their use
 
 
 class Prefetch(NamedTuple):

@@ -42,7 +42,7 @@ class Sweep(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class LoopPlan:
     nest: Nest  # with primitive reductions alone, and its axes in the order of the loops
     axis: Var | None  # along which vectors lie: the last outer axis or the last inner one
     lanes: int  # in one register
@@ -73,7 +73,7 @@ class Plan:
         return self.block(var) or self.step(var)
 
 
-def plan(nest: Nest, host: Host) -> Plan:
+def plan(nest: Nest, host: Host) -> LoopPlan:
     nest = with_cheap_positions(without_divisions(with_primitive_reductions(nest)))
     lanes = costs.register_lanes(nest, host)
     if unrolled := with_short_axis_unrolled(nest):
@@ -93,7 +93,7 @@ def plan(nest: Nest, host: Host) -> Plan:
     if blocks := scratch.blocks_for(nest, axis, lanes, lanes * MAX_UNROLL, host):
         nest = _innermost(_innermost(nest, blocks.across), axis)
     kept = [[] for _ in work] if copies else scratch.kept_between_passes(nest, work, axis, lanes)
-    draft = Plan(nest, axis, lanes, 1, copies, (), cases, blocks, caches.streaming_points(nest, host))
+    draft = LoopPlan(nest, axis, lanes, 1, copies, (), cases, blocks, caches.streaming_points(nest, host))
     unroll = _unroll(draft, work, host)
     sweeps = [*map(Sweep, work, kept, caches.prefetches(nest, work, axis, lanes * unroll))]
     draft = dataclasses.replace(draft, unroll=unroll, sweeps=sweeps)
@@ -128,7 +128,7 @@ def _copies(nest: Nest, axis: Var, room: int) -> dict[Var, int]:
     return copies
 
 
-def _unroll(draft: Plan, work: Sequence[Pass], host: Host) -> int:
+def _unroll(draft: LoopPlan, work: Sequence[Pass], host: Host) -> int:
     nest, axis, lanes, cases = draft.nest, draft.axis, draft.lanes, draft.cases
     if axis is None or (axis.inner and nest.has("scan")):
         return 1
@@ -160,7 +160,7 @@ def _unroll(draft: Plan, work: Sequence[Pass], host: Host) -> int:
     return unroll
 
 
-def _with_threads(draft: Plan, cost: float) -> Plan:
+def _with_threads(draft: LoopPlan, cost: float) -> LoopPlan:
     nest = draft.nest
     points = nest.outer_size * nest.inner_size
     least = max(int(THREAD_COST / (cost + BYTE_COST * bytes_moved(nest) / max(hint(points), 1))), 1)

@@ -15,9 +15,9 @@ import torch
 from compilebackend.cpu_kernels.llvm.code import Code, Value, i64
 from compilebackend.cpu_kernels.llvm.function import Function, Word
 from compilebackend.cpu_kernels.llvm.host import Host, host_key, object_code, this_host
+from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES, OUT_OF_MEMORY
 from compilebackend.cpu_kernels.products.packing import PIXEL_BYTES, Packing
 from compilebackend.cpu_kernels.products.problem import (
-    CACHE_LINE,
     MAX_DEPTH,
     SLAB_ROWS,
     Blocking,
@@ -28,7 +28,6 @@ from compilebackend.cpu_kernels.products.problem import (
     mapped,
 )
 from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, define_strips
-from compilebackend.cpu_kernels.runtime import driver
 from compilebackend.cpu_kernels.runtime.runs import Artifact
 from compilebackend.passes import context
 
@@ -99,15 +98,16 @@ class _Share:
         self.ahead, self.edge = f.local(AHEAD_BYTES), f.local(4 * tile.rows * tile.columns)
         self.pixels, self.status = f.local(PIXEL_BYTES * MAX_DEPTH), f.local(8)
         self.epilogue_arguments = f.local(8 * MAX_EPILOGUE_ARGUMENTS)
-        size = self.blocking.block_bytes + (SLAB_ROWS * A_PITCH + CACHE_LINE)
+        size = self.blocking.block_bytes + (SLAB_ROWS * A_PITCH + LINE_BYTES)
         self.memory = self.code.call("malloc", "ptr", 1, i64(size.value), pure=False)
-        self.code.leave_if(f.address(self.memory).test("eq", 0), i64(driver.OUT_OF_MEMORY))
-        self.slab = f.address(self.memory).ceil_div(CACHE_LINE) * CACHE_LINE
+        self.code.leave_if(f.address(self.memory).test("eq", 0), i64(OUT_OF_MEMORY))
+        self.slab = f.address(self.memory).ceil_div(LINE_BYTES) * LINE_BYTES
         self.panels = self.slab + SLAB_ROWS * A_PITCH
 
     def run(self) -> None:
         f, blocking = self.f, self.blocking
-        self._copy_words(self.arguments + 8 * OWN_ARGUMENTS, self.epilogue_arguments)
+        given, own = self.arguments + 8 * OWN_ARGUMENTS, self.epilogue_arguments
+        f.each(0, self.table.epilogue_arguments, 1, lambda n: f.store(own + n * 8, 0, f.load(given + n * 8)))
         f.store(self.status, 0, 0)
         share, shares = (f.word(Value(name, "i64")) for name in ("%share", "%shares"))
         # Two threads eat one range of units from its two ends, so the faster does more. Taking turns would
@@ -115,10 +115,8 @@ class _Share:
         pair, end = share & -2, blocking.units * self.steps
         members = (shares - pair).at_most(2)  # whose first units need no claim
         low, high = (blocking.units * n // shares for n in (pair, pair + members))
-        counter, backwards = (
-            f.load(self.arguments, CLAIMS) + pair * (CACHE_LINE // 2),
-            (share & 1).test("ne", 0),
-        )
+        counter = f.load(self.arguments, CLAIMS) + pair * (LINE_BYTES // 2)
+        backwards = (share & 1).test("ne", 0)
 
         def claim(unit: Word) -> Word:
             start = (unit + 1).unless(backwards, unit - 1) * self.steps
@@ -134,12 +132,6 @@ class _Share:
         f.walk(low.unless(backwards, high - 1) * self.steps, end, step)
         self.code.call("free", "void", 1, self.memory)
         self.code.write(f"ret {i64(f.load(self.status).value)}")
-
-    def _copy_words(self, source: Word, target: Word) -> None:
-        f = self.f
-        f.each(
-            0, self.table.epilogue_arguments, 1, lambda n: f.store(target + n * 8, 0, f.load(source + n * 8))
-        )
 
     def _has(self, form: Form) -> Value:
         return (self.problem.form & int(form)).test("ne", 0)
@@ -198,9 +190,8 @@ class _Share:
 
     def _panels(self, block: _Block) -> _Lines:
         f, line, packed = self.f, 4 * self.tile.columns, self._has(Form.PACKED_B)
-        pitch = (
-            block.channels * self.problem.taps + 1
-        ) * line  # one more keeps panels in different cache sets
+        # One more line keeps panels in different cache sets.
+        pitch = (block.channels * self.problem.taps + 1) * line
         ways = (functools.partial(pack, block, pitch) for pack in (self._pack_image, self._pack_b))
         f.when(packed, list, lambda: f.when(self._has(Form.WINDOWS_B), *ways))
         start = self.panels.unless(packed, self._corner_of_b(block))
@@ -229,10 +220,8 @@ class _Share:
             f.each(0, rows, 1, row)
 
         def partial_tile() -> None:
-            corner, spare = (
-                c._replace(start=c.start + whole * (4 * width)),
-                _Lines(self.edge, f.word(4 * width)),
-            )
+            corner = c._replace(start=c.start + whole * (4 * width))
+            spare = _Lines(self.edge, f.word(4 * width))
             f.when(block.channel.test("ne", 0), lambda: copy(corner, spare))
             multiply(b.after(whole), spare, 1)
             copy(spare, corner)
@@ -274,10 +263,8 @@ class _Share:
 
     def _pack_tap(self, tap: Word, channel: Word, *piece: Word | int) -> None:
         window = self.problem.window
-        down, across = (
-            tap // window.taps_across * window.y_dilation,
-            tap % window.taps_across * window.x_dilation,
-        )
+        down = tap // window.taps_across * window.y_dilation
+        across = tap % window.taps_across * window.x_dilation
         offset = (down * window.y_stride + across * window.x_stride + channel) * self.itemsize
         self.f.call(
             "pack_windows", self.pixels, offset, down, across, window.image_height, window.image_width, *piece

@@ -57,10 +57,7 @@ def _strip(
 
         def several(at: Int, state: State) -> State:
             position, end, sums = f.word(state[0]), f.word(state[1]), state[2:]
-            # Into the second cache: the first is busy with this block.
-            code.call(
-                "llvm.prefetch.p0", "void", 1, f.pointer(position), *(constant(n, "i32") for n in (0, 2, 1))
-            )
+            memory.prefetch(code, f.pointer(position), 1, cache=2)  # the first is busy with this block
             for offset in range(tile.unrolled):
                 sums = multiply(panel, f.word(at), offset, sums)
             done = position.test("sge", end)

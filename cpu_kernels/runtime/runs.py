@@ -12,12 +12,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import profiler
 
 from compilebackend.cpu_kernels.llvm.host import LIBM_PREFIX, link
+from compilebackend.cpu_kernels.llvm.memory import OUT_OF_MEMORY
 from compilebackend.cpu_kernels.runtime import driver
 from compilebackend.passes.diagnostics import CompilerError
 from compilebackend.passes.ir.values import Fault
+from compilebackend.torch_private.native import IS_ON, named_range, profiling
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -65,20 +66,20 @@ class Run:
         def profiled(values: tuple[Any, ...]) -> int:
             arena = torch.empty(self.arena_bytes, dtype=torch.uint8, device="cpu")
             for artifact, single in zip(self.artifacts, one_by_one()):
-                with torch._C._profiler._RecordFunctionFast(artifact.name):
+                with named_range(artifact.name):
                     if status := single((*values, arena), threads()):
                         return status
             return 0
 
         def call(*values: Any) -> None:
-            if status := profiled(values) if profiler._is_profiler_enabled else run(values, threads()):
+            if status := profiled(values) if profiling[IS_ON] else run(values, threads()):
                 raise _error(status)
 
         return call
 
 
 def _error(status: int) -> Exception:
-    if status == driver.OUT_OF_MEMORY:
+    if status == OUT_OF_MEMORY:
         return torch.OutOfMemoryError("not enough memory for the intermediate results of CPU kernels")
     return (IndexOutOfRange if status == Fault.INDEX else RuntimeError)(Fault(status).message)
 
@@ -91,9 +92,8 @@ def _native(
     for artifact, arguments in kernels:
         table += [*entry_points(artifact.code, artifact.threaded), len(arguments)]
         for argument, offset in zip(arguments, itertools.chain(artifact.offsets, itertools.repeat(0))):
-            table += (
-                (arena, argument.offset + offset) if isinstance(argument, InArena) else (argument, offset)
-            )
+            slot, start = (arena, argument.offset) if isinstance(argument, InArena) else (argument, 0)
+            table += slot, start + offset
     return driver.native(array.array("q", table).tobytes())
 
 

@@ -102,7 +102,7 @@ def test_only_settings_that_change_the_code_are_in_the_key(tmp_path):
 
 def test_the_version_covers_all_four_packages():
     names = sources._files()
-    assert "compilebackend.cpu_kernels.runtime/driver.ll" in names and "compilebackend/backend.py" in names
+    assert "compilebackend.cpu_kernels.runtime/driver.py" in names and "compilebackend/backend.py" in names
     assert (
         "compilebackend.passes.ir/values.py" in names
         and "compilebackend.triton_kernels.emit/kernel.py" in names

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from compilebackend import pipeline
 from compilebackend.cpu_kernels import build as building
 from compilebackend.cpu_kernels.build import build
-from compilebackend.cpu_kernels.llvm.host import assembly, object_code, this_host
+from compilebackend.cpu_kernels.llvm.host import compiling, object_code, this_host
 from compilebackend.passes import memo
 from tests.cpu_kernels.compiled import plans, threads
 from tests.cpu_kernels.handmade import AVX2, AVX512, NEON
@@ -57,7 +57,8 @@ def kernels():
 def test_kernels_are_vector_code_that_needs_only_the_allocator(kernels, name):
     host = dataclasses.replace(HOSTS[name], cache_bytes=1 << 14)
     for artifact in build(kernels, host):
-        text = assembly(artifact.source, host)
+        with compiling(artifact.source, host) as (machine, module):
+            text = machine.emit_assembly(module)
         assert artifact.code.startswith(b"\x7fELF")
         assert re.search(VECTOR_REGISTER[name], text), artifact.name
         assert set(re.findall(CALL, text, re.MULTILINE)) <= {"work", "malloc", "free"}, artifact.name

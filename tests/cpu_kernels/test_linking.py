@@ -8,7 +8,7 @@ import pytest
 # Leaves one free page above an 8 GB mapping, and all other room below it.
 CROWDED = """
 import ctypes, mmap
-from compilebackend.cpu_kernels import host
+from compilebackend.cpu_kernels.llvm import host
 
 scale = "define double @f(double %x) { %y = fmul double %x, 1.25\\n ret double %y }"
 code = host.object_code(scale, host.this_host())

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from compilebackend import graphed
-from compilebackend.cudagraphs.engine import capture_stream, device
+from compilebackend.cudagraphs.engine import device
+from compilebackend.torch_private import cuda as private_cuda
 from tests.cudagraphs.conftest import compiled
 from tests.cudagraphs.models import WARM, WIDTH, batch, close, grads, mlp, randn, twins, warm_up
 
@@ -111,7 +112,7 @@ def workspaces(request, simulator, monkeypatch):
     """Both ways of providing a workspace. Torch 2.11 has only the second."""
     monkeypatch.setattr(device, "_devices", {})
     if request.param == "kept":
-        monkeypatch.setattr(capture_stream, "_clear_workspace", None)
+        monkeypatch.setattr(private_cuda, "clear_workspace", None)
     simulator.use_workspaces(True)
     yield
     simulator.use_workspaces(False)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from compilebackend.triton_kernels.plan.gpu import NAMED
 from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.checking import check
-from tests.triton_kernels.binaries import broken_rules
+from tests.triton_kernels.binaries import broken_rules, load_widths
 
 
 def half(*shape):
@@ -103,8 +103,9 @@ def test_it_gives_eager_s_values_and_compiles_everywhere_without_spills(cuda, ki
 def test_a_narrow_load_of_contiguous_data_breaks_a_rule(cuda):
     ((kernel,),) = (compiled.kernels for compiled in check(lambda x: x + 1, half(1 << 17).to(cuda)))
     used = compile_offline(kernel, "sm_90")
-    assert used.widths == {0: {128}}
-    assert broken_rules(kernel, used._replace(widths={0: {16}})) == [
+    assert load_widths(used) == {0: {128}}
+    narrow = re.sub(r"(ld\.global)\S*", r"\1.b16", used.assembly)
+    assert broken_rules(kernel, used._replace(assembly=narrow)) == [
         "loads the contiguous p0 16 bits at a time"
     ]
 

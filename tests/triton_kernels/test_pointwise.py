@@ -8,6 +8,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.ops import OPS
 from compilebackend.triton_kernels.plan.gpu import NAMED
 from compilebackend.triton_kernels.runtime.offline import compile_offline
+from tests.triton_kernels.binaries import load_bits
 from tests.triton_kernels.handmade import Loops, Memory
 
 SPECIAL = [0.0, -0.0, math.inf, -math.inf, math.nan, 1.0, -2.5, 0.3, 1e-40]
@@ -102,7 +103,7 @@ def test_transposed_access_is_tiled(cuda, shape):
     total = memory.load(x, *loops.coords) + memory.load(y, *loops.coords)
     report = compile_offline(memory.run(loops.nest(memory.store(out, loops.coords, total))), "sm_90")
     assert torch.equal(out, x + y) and " x " in report.plans[0]
-    assert shape != (256, 256) or report.load_bits == {128}
+    assert shape != (256, 256) or load_bits(report) == {128}
 
 
 def test_masked_halves_and_broadcasts_load_whole_vectors(cuda):
@@ -116,7 +117,7 @@ def test_masked_halves_and_broadcasts_load_whole_vectors(cuda):
     )
     kernel = memory.run(loops.nest(memory.store(out, loops.coords, turned * memory.load(scale, a, c))))
     assert torch.equal(out, torch.cat([-x[..., 32:], x[..., :32]], -1) * scale[:, None])
-    assert all(report.load_bits == {128} for report in compiles_everywhere(kernel))
+    assert all(load_bits(report) == {128} for report in compiles_everywhere(kernel))
 
 
 @pytest.mark.parametrize(("shape", "stride"), [((1, 70001), 70001), ((20, 4099), 4104)])
@@ -125,7 +126,7 @@ def test_odd_sizes_still_load_vectors(cuda, shape, stride):
     memory, loops, out = Memory(), Loops(shape), torch.zeros(shape[0], stride, device=cuda)
     kernel = memory.run(loops.nest(memory.store(out, loops.coords, memory.load(x, *loops.coords) * 2)))
     assert torch.equal(out, torch.nn.functional.pad(x * 2, (0, stride - shape[1])))
-    assert 128 in compile_offline(kernel, "sm_90").load_bits
+    assert 128 in load_bits(compile_offline(kernel, "sm_90"))
 
 
 def test_division_of_negative_indices_rounds_down(cuda):

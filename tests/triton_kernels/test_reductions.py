@@ -7,6 +7,7 @@ from compilebackend.passes.ir import values
 from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.triton_kernels.plan.target import target_for
 from compilebackend.triton_kernels.runtime.offline import compile_offline
+from tests.triton_kernels.binaries import load_bits
 from tests.triton_kernels.handmade import Loops, Memory
 
 # Rows, their length, and whether a row is strided: persistent, looped, peeled, and both kinds of columns.
@@ -62,7 +63,7 @@ def test_wide_rows_stay_in_registers(cuda, width):
     wanted = x.softmax(1)
     report = compile_offline(memory.run(softmax_in_place(memory, x)), "sm_90")
     torch.testing.assert_close(x, wanted)
-    assert report.plans[0].startswith("persistent") and report.load_bits == {128}
+    assert report.plans[0].startswith("persistent") and load_bits(report) == {128}
     assert report.resident_warps >= 16 and not report.spilled_bytes
 
 

@@ -78,6 +78,7 @@ def join_min(a, b):
 
 
 # Float8 lives in uint8: not every GPU converts it, and those that do treat overflow unlike eager.
+# These widen it through float16, in a few instructions. `ir.narrow` has the way back.
 @triton.jit
 def from_float8_e5m2(bits):
     return (bits.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
@@ -88,18 +89,3 @@ def from_float8_e4m3fn(bits):
     wide = bits.to(tl.uint16)
     half = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True)
     return tl.where((wide & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
-
-
-@triton.jit
-def to_float8(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, OVERFLOW: tl.constexpr):
-    """Rounds to nearest even. `OVERFLOW` is the code of whatever is too large."""
-    bits = x.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    odd = (size >> (23 - MANTISSA)) & 1
-    normal = ((size + odd + ((1 << (22 - MANTISSA)) - 1)) >> (23 - MANTISSA)) - ((127 - BIAS) << MANTISSA)
-    # Adding this number leaves the count of the smallest subnormals in the lowest bits.
-    anchor = tl.full((), (151 - BIAS - MANTISSA) << 23, tl.int32)
-    summed = size.to(tl.float32, bitcast=True) + anchor.to(tl.float32, bitcast=True)
-    subnormal = summed.to(tl.int32, bitcast=True) - anchor
-    code = tl.where(size < (128 - BIAS) << 23, subnormal, tl.minimum(normal, OVERFLOW))
-    return (tl.where(size > 0x7F800000, 0x7F, code) | (bits >> 24) & 0x80).to(tl.uint8)

@@ -16,7 +16,7 @@ from compilebackend.passes.ir.values import Expr
 from compilebackend.triton_kernels.emit import spelling as spell
 from compilebackend.triton_kernels.emit.precision import approximable, summed_exponentials
 from compilebackend.triton_kernels.emit.scope import Scope
-from compilebackend.triton_kernels.plan.blocks import Axis, Form, NestPlan, Plan
+from compilebackend.triton_kernels.plan.blocks import Axis, KernelPlan, NestPlan, Traversal
 
 _HEADER = """import triton
 import triton.language as tl
@@ -28,7 +28,7 @@ from compilebackend.triton_kernels.emit.device_functions import *
 EARLY_LOAD_ELEMENTS = 2048  # in a row: up to here, registers can hold its weights while it is reduced
 
 
-def emit(kernel: Kernel, plan: Plan) -> str:
+def emit(kernel: Kernel, plan: KernelPlan) -> str:
     """The parameters are the pointers, the symbols, the scalars, and the type of indices."""
     scope = Scope(kernel)
     scope.line("program = tl.program_id(0).to(INDEX)")
@@ -46,13 +46,8 @@ def emit(kernel: Kernel, plan: Plan) -> str:
         first = end
     parameters = [f"p{position}" for position in kernel.pointers.values()]
     parameters += [*kernel.symbols.values(), *kernel.scalars.values(), "INDEX: tl.constexpr"]
-    head = [
-        _HEADER,
-        *_comments(kernel.origins),
-        "@triton.jit",
-        f"def {kernel.name}({', '.join(parameters)}):",
-    ]
-    return "\n".join([*head, *scope.lines, ""])
+    head = f"@triton.jit\ndef {kernel.name}({', '.join(parameters)}):"
+    return "\n".join([_HEADER, *_comments(kernel.origins), head, *scope.lines, ""])
 
 
 def _comments(origins: Iterable[Origin]) -> list[str]:
@@ -72,12 +67,9 @@ def _blocks(scope: Scope, axis: Axis) -> int | str:
 
 
 def _product(scope: Scope, axes: Sequence[Axis], number: int) -> str:
-    symbolic = []
-    for count in (_blocks(scope, axis) for axis in axes):
-        if isinstance(count, int):
-            number *= count
-        else:
-            symbolic.append(count)
+    counts = [_blocks(scope, axis) for axis in axes]
+    symbolic = [count for count in counts if isinstance(count, str)]
+    number *= math.prod(count for count in counts if isinstance(count, int))
     return " * ".join(symbolic + [str(number)] * (number != 1 or not symbolic))
 
 
@@ -110,11 +102,11 @@ class _NestPrinter:
                 peeled = axis, scope.assign(start, "start")
             else:
                 scope.enter(axis, start)
-        if plan.form is Form.PERSISTENT:
+        if plan.form is Traversal.PERSISTENT:
             scope.enter(self.row, None)
         if self.nest.parts:
             self._groups(scope, program)
-        elif plan.form is Form.LOOPED:
+        elif plan.form is Traversal.LOOPED:
             self._passes(scope)
         elif peeled is None:
             self._straight(scope, self.nest.stores)
@@ -135,21 +127,17 @@ class _NestPrinter:
 
     def _variable(self, scope: Scope, start: Expr, free: int) -> Expr:
         """State that a loop carries. Its shape must not change."""
-        text = (
-            scope.spread(scope.value(start), 0, free) if self._is_block(scope, free) else scope.value(start)
-        )
+        text = self._shaped(scope, start, 0, free)
         return self._named(scope, scope.assign(text, "state"), start.dtype, free)
 
-    def _is_block(self, scope: Scope, free: int) -> bool:
-        return len(scope.tile) > 1 or any(axis.var.free & free for axis in scope.tile)
+    def _shaped(self, scope: Scope, value: Expr, has: int, free: int) -> str:
+        is_block = len(scope.tile) > 1 or any(axis.var.free & free for axis in scope.tile)
+        return scope.spread(scope.value(value), has, free) if is_block else scope.value(value)
 
     def _update(self, scope: Scope, variables: State, new: State) -> None:
         scope.compute(new)
         for variable, value in zip(variables, new):
-            text = scope.value(value)
-            if self._is_block(scope, variable.free):
-                text = scope.spread(text, value.free, variable.free)
-            scope.line(f"{variable.attr} = {text}")
+            scope.line(f"{variable.attr} = {self._shaped(scope, value, value.free, variable.free)}")
 
     def _write(self, scope: Scope, stores: Sequence[Store]) -> None:
         scope.compute(_roots(stores))
@@ -174,7 +162,7 @@ class _NestPrinter:
 
     def _straight(self, scope: Scope, stores: Sequence[Store]) -> None:
         """Code with no loop. Loads come first, since the compiler cannot move one across a reduction."""
-        if self.plan.form is Form.PERSISTENT:
+        if self.plan.form is Traversal.PERSISTENT:
             narrow = self.row.block <= EARLY_LOAD_ELEMENTS
             scope.compute(v for v in self.nest.loads if not v.depth and (narrow or v.free & self.outer))
         last = max(value.depth for value in self.nest.values)
@@ -287,9 +275,8 @@ class _NestPrinter:
             if self.row.var not in body.masks:
                 return values.const(self.row.block, value.dtype)
             count = f"tl.minimum({body.size(self.row.var.extent)} - {start}, {self.row.block})"
-            return self._named(
-                body, body.assign(f"{count}.to({spell.type_name(value.dtype)})"), value.dtype, 0
-            )
+            typed = body.assign(f"{count}.to({spell.type_name(value.dtype)})")
+            return self._named(body, typed, value.dtype, 0)
 
         return REDUCERS[name].merge(args, over)
 

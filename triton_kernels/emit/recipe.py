@@ -12,14 +12,14 @@ from compilebackend.triton_kernels.emit.kernel import emit
 from compilebackend.triton_kernels.emit.precision import may_contract
 from compilebackend.triton_kernels.emit.spelling import signature
 from compilebackend.triton_kernels.plan.access import magnitude, step, upper_bound
-from compilebackend.triton_kernels.plan.blocks import VECTOR_BYTES, Choice, Plan
+from compilebackend.triton_kernels.plan.blocks import VECTOR_BYTES, Choice, KernelPlan
 from compilebackend.triton_kernels.plan.gpu import Gpu
 from compilebackend.triton_kernels.plan.planner import plan_kernel
 
 NARROW_LIMIT = 2**31 - 2**24  # the largest index for int32, with room for a block that sticks out
 
 
-class Code(NamedTuple):
+class PrintedPlan(NamedTuple):
     """One plan. `condition` and `programs` are Python expressions in the symbols."""
 
     source: str
@@ -40,7 +40,7 @@ class Variant(NamedTuple):
 class Recipe:
     name: str
     gpu: Gpu
-    codes: tuple[Code, ...]  # the last is right for all sizes
+    codes: tuple[PrintedPlan, ...]  # the last is right for all sizes
     parameters: tuple[tuple[str, str], ...]  # names and Triton types; a symbol's is "index"
     aligned: tuple[str, ...]  # the parameters whose divisibility by 16 allows vector accesses
     wide: str  # a Python expression: whether indices need 64 bits
@@ -73,7 +73,7 @@ def recipe_for(kernel: Kernel, gpu: Gpu, choice: Choice = Choice()) -> Recipe:  
     )
 
 
-def _code(kernel: Kernel, plan: Plan) -> Code:
+def _code(kernel: Kernel, plan: KernelPlan) -> PrintedPlan:
     def text(size: Size) -> str:
         return sizes.render(size, kernel.symbols)
 
@@ -86,7 +86,7 @@ def _code(kernel: Kernel, plan: Plan) -> Code:
             counts = [f"(({text(a.var.extent)} + {a.block - 1}) // {a.block})" for a in nest.grid_axes]
             terms.append(" * ".join(counts + [str(nest.nest.parts)] * bool(nest.nest.parts)))
     programs = " + ".join(terms + [str(static)] * bool(static or not terms))
-    return Code(emit(kernel, plan), plan.warps, " and ".join(limits) or "True", programs)
+    return PrintedPlan(emit(kernel, plan), plan.warps, " and ".join(limits) or "True", programs)
 
 
 def _aligned_pointers(kernel: Kernel) -> list[str]:
@@ -95,7 +95,7 @@ def _aligned_pointers(kernel: Kernel) -> list[str]:
     return [f"p{position}" for position in sorted(moving)]
 
 
-def _aligned_symbols(kernel: Kernel, plan: Plan) -> list[Symbol]:
+def _aligned_symbols(kernel: Kernel, plan: KernelPlan) -> list[Symbol]:
     """Each costs a second binary when its divisibility changes, so only those that can split a vector."""
     found: list[Size] = []
     for nest in plan.nests:
@@ -108,7 +108,7 @@ def _aligned_symbols(kernel: Kernel, plan: Plan) -> list[Symbol]:
     return [symbol for symbol in kernel.symbols if symbol in matter]
 
 
-def _needs_64_bits(kernel: Kernel, plans: list[Plan]) -> tuple[str, bool]:
+def _needs_64_bits(kernel: Kernel, plans: list[KernelPlan]) -> tuple[str, bool]:
     """The test that a launch makes, and its result for the hints."""
     bounds: list[Size] = [sizes.symbol(*symbol) for symbol in kernel.symbols]
     for nest in kernel.nests:
@@ -118,7 +118,7 @@ def _needs_64_bits(kernel: Kernel, plans: list[Plan]) -> tuple[str, bool]:
         bounds += [magnitude(s.index) + nest.parts * s.buffer.strides[0] for s in partial]
     for plan in plans:
         bounds += [size for nest in plan.nests for index in nest.nest.indices for size in index.sizes()]
-    bound = upper_bound(bounds)
+    bound = upper_bound(*bounds)
     if not set(sizes.symbols(bound)) <= set(kernel.symbols):  # an index from data, into an unknown size
         return "True", True
     if isinstance(bound, int):

@@ -38,13 +38,11 @@ class Scope:
         self.approximate: frozenset[Expr] = frozenset()
         self.eviction: dict[Expr, str] = {}
 
-    def nested(self, header: str | None = None) -> Scope:
-        """A scope whose names end with it, under `header` if that is given."""
+    def nested(self, header: str) -> Scope:
+        """The block under `header`, whose names end with it."""
+        self.line(header)
         inner = copy.copy(self)
-        inner.names, inner.masks = dict(self.names), dict(self.masks)
-        if header:
-            self.line(header)
-            inner.indent += 1
+        inner.names, inner.masks, inner.indent = dict(self.names), dict(self.masks), self.indent + 1
         return inner
 
     def line(self, text: str) -> None:
@@ -78,9 +76,9 @@ class Scope:
         """Defines an axis's variable for the block that begins at `start`, or for the only block."""
         var = axis.var
         if not any(other.var is var for other in self.tile):
-            self.names[var] = self.assign(start or "tl.full((), 0, INDEX)", "r" if var.inner else "i")
-            return
-        text = f"{start} + {self.lanes(axis)}" if start else f"{self.lanes(axis)}.to(INDEX)"
+            text, masked = start or "tl.full((), 0, INDEX)", False
+        else:
+            text = f"{start} + {self.lanes(axis)}" if start else f"{self.lanes(axis)}.to(INDEX)"
         self.names[var] = name = self.assign(text, "r" if var.inner else "i")
         exact = sizes.exact_div(var.extent, axis.block) is not None
         if masked and not exact:
@@ -99,13 +97,10 @@ class Scope:
             assert not isinstance(atom, Var), f"{atom} is used outside its loop"
             if isinstance(atom, Indirect):
                 text = f"{self.value(atom.value)}.to(INDEX)"
-            elif atom.of.nonnegative:
-                text = (
-                    f"({self.index(atom.of)}) {'//' if isinstance(atom, Div) else '%'} {self.size(atom.by)}"
-                )
             else:
-                function = "floor_divide" if isinstance(atom, Div) else "floor_remainder"
-                text = f"{function}({self.index(atom.of)}, {self.size(atom.by)})"
+                of, by = self.index(atom.of), self.size(atom.by)
+                sign, function = ("//", "floor_divide") if isinstance(atom, Div) else ("%", "floor_remainder")
+                text = f"({of}) {sign} {by}" if atom.of.nonnegative else f"{function}({of}, {by})"
             self.names[atom] = self.assign(text, "j")
         return self.names[atom]
 
@@ -125,17 +120,12 @@ class Scope:
 
     def compute(self, roots: Iterable[Expr]) -> None:
         pending = self.pending(roots)
-        sums = [value for value in pending if value.op == "reduce" and self._is_wide_sum(value)]
+        sums = [v for v in pending if v.op == "reduce" and v.attr == ("sum", 0) and v.dtype == torch.float32]
         for value in pending:
-            if value in sums and value not in self.names:
+            if value in sums and value not in self.names and self.tile[-1].block >= PAIRED_WIDTH:
                 self._pair(value, sums)
             if value.op != "const" and value not in self.names:
                 self.names[value] = self._define(value)
-
-    def _is_wide_sum(self, total: Expr) -> bool:
-        return (
-            total.attr == ("sum", 0) and total.dtype == torch.float32 and self.tile[-1].block >= PAIRED_WIDTH
-        )
 
     def _pair(self, first: Expr, sums: list[Expr]) -> None:
         """Two independent sums share the barriers at which warps exchange their parts."""
@@ -145,9 +135,8 @@ class Scope:
             blocks = ", ".join(self._reduced_block(each) for each in (first, second))
             keep = ", keep_dims=True" * (len(self.tile) > 1)
             self.names[first], self.names[second] = names = self.fresh("v"), self.fresh("v")
-            self.line(
-                f"{', '.join(names)} = tl.reduce(({blocks}), {len(self.tile) - 1}, join_two_sums{keep})"
-            )
+            total = f"tl.reduce(({blocks}), {len(self.tile) - 1}, join_two_sums{keep})"
+            self.line(f"{', '.join(names)} = {total}")
 
     def value(self, value: Expr) -> str:
         if value not in self.names:
@@ -161,16 +150,15 @@ class Scope:
         if value.op == "scalar":
             return self.kernel.scalars[value]
         if value.op == "check":
-            ok = value.args[1]
+            checked, ok = value.args
             inside = self.mask(ok.free)
             condition = self.value(ok) + (f" | ~({inside})" if inside else "")
             self.line(f"tl.device_assert({condition}, {value.attr.message!r})")
-            return self.value(value.args[0]) if not ok.free & ~value.args[0].free else self._as_wide(value)
+            text = self.value(checked)
+            return (
+                self.assign(self.spread(text, checked.free, value.free)) if ok.free & ~checked.free else text
+            )
         return self.assign(self._text(value))
-
-    def _as_wide(self, check: Expr) -> str:
-        checked = check.args[0]
-        return self.assign(self.spread(self.value(checked), checked.free, check.free))
 
     def _text(self, value: Expr) -> str:
         op, args = value.op, value.args
@@ -186,8 +174,13 @@ class Scope:
             return f"({self.index(value.index)}).to(tl.int64)"
         if op == "nonneg":
             return self._nonnegative(value.index)
-        if op in ("reduce", "scan"):
-            return self._reduce(value) if op == "reduce" else self._scan(value)
+        if op == "reduce":
+            return self.across(
+                "reduce", value.attr[0], self._reduced_block(value), value.dtype, self.tile[-1]
+            )
+        if op == "scan":
+            block = self.spread(self.value(args[0]), args[0].free, self.tile[-1].var.free)
+            return self.across("associative_scan", value.attr, block, value.dtype, self.tile[-1])
         words = [self.value(arg) for arg in args]
         if op == "where":
             return f"tl.where({', '.join(words)})"
@@ -196,7 +189,9 @@ class Scope:
         if op == "bitcast":
             return f"{words[0]}.to({spell.type_name(value.dtype)}, bitcast=True)"
         assert op == "round", f"Triton cannot print {op}"
-        return spell.widened(spell.narrowed(words[0], value.attr), value.attr)
+        return spell.widened(
+            spell.narrowed(self.value(spell.encoded(args[0], value.attr)), value.attr), value.attr
+        )
 
     def _nonnegative(self, index: Index) -> str:
         """Triton sees that a mask is the same across a vector only in `rising < n` and `rising >= n`."""
@@ -237,9 +232,6 @@ class Scope:
             text = f"tl.{function}({text}, {position}, join_{reducer}{keep})"
         return spell.cast(text, torch.int32, dtype) if small else text
 
-    def _reduce(self, value: Expr) -> str:
-        return self.across("reduce", value.attr[0], self._reduced_block(value), value.dtype, self.tile[-1])
-
     def _reduced_block(self, value: Expr) -> str:
         """Its operand, along the whole block, and neutral where that sticks out."""
         (arg,), reducer, row = value.args, value.attr[0], self.tile[-1]
@@ -249,16 +241,11 @@ class Scope:
             free |= row.var.free
         return self.spread(text, free, row.var.free)
 
-    def _scan(self, value: Expr) -> str:
-        (arg,), row = value.args, self.tile[-1]
-        block = self.spread(self.value(arg), arg.free, row.var.free)
-        return self.across("associative_scan", value.attr, block, value.dtype, row)
-
     def store(self, store: Store, free: int, text: str | None = None, shift: str = "") -> None:
         """Writes at every lane of the axes in `free`. `text` and `shift` are for partial sums."""
         dtype = store.buffer.dtype
         words = [self._address(self.kernel.pointer(store.buffer), store.index, free, True, shift)]
-        words.append(spell.narrowed(text or self.value(store.value), dtype))
+        words.append(spell.narrowed(text or self.value(spell.encoded(store.value, dtype)), dtype))
         if mask := self.mask(free, None if text else store.mask):
             words.append(mask)
         if store.mode in ("set", "partial"):

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 import torch
 
+from compilebackend.passes.ir import narrow
 from compilebackend.passes.ir.printing import short_name
 from compilebackend.passes.ir.values import NARROW_FLOATS, Expr, const
-from compilebackend.torch_private.fakes import real_tensors
 
-_SIGNATURES = {
-    torch.float16: "fp16",
-    torch.bfloat16: "bf16",
-    torch.float32: "fp32",
-    torch.float64: "fp64",
-    torch.int8: "i8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 def signature(dtype: torch.dtype) -> str:
     """The type of a parameter or of memory. Bools and float8 are bytes."""
-    return _SIGNATURES.get(dtype, "u8")
+    if dtype in _FLOAT8 or not dtype.is_signed:
+        return "u8"
+    return (
+        "bf16"
+        if dtype == torch.bfloat16
+        else f"{'fp' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
+    )
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -39,9 +34,8 @@ def literal(value: Expr) -> str | None:
     if number is None or not value.dtype.is_signed or value.attr == "-0.0" or not abs(number) < 2**31:
         return None
     # A comparison makes a float32 of it first.
-    return (
-        value.attr if const(number, torch.float32).number == number or value.dtype != torch.float64 else None
-    )
+    exact = value.dtype != torch.float64 or const(number, torch.float32).number == number
+    return value.attr if exact else None
 
 
 def constant(value: Expr) -> str:
@@ -68,16 +62,11 @@ def widened(text: str, dtype: torch.dtype) -> str:
 
 
 def narrowed(text: str, dtype: torch.dtype) -> str:
-    if dtype in _FLOAT8:
-        mantissa, bias = (3, 7) if dtype == torch.float8_e4m3fn else (2, 15)
-        return f"to_float8({text}, {mantissa}, {bias}, {_overflow_code(dtype):#x})"
-    if dtype == torch.bool:
+    """To what memory holds, from `encoded(value, dtype)`."""
+    if dtype == torch.bool or dtype in _FLOAT8:
         return f"{text}.to(tl.uint8)"
     return f"{text}.to({type_name(dtype)})" if dtype in NARROW_FLOATS else text
 
 
-@functools.cache
-def _overflow_code(dtype: torch.dtype) -> int:
-    """Whether e4m3 saturates or becomes NaN depends on the version of torch."""
-    with real_tensors():
-        return int(torch.tensor(1e9, dtype=torch.float32, device="cpu").to(dtype).view(torch.uint8))
+def encoded(value: Expr, dtype: torch.dtype) -> Expr:
+    return narrow.to_bits(value, dtype) if dtype in _FLOAT8 else value

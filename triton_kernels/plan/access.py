@@ -89,17 +89,13 @@ def held_registers(nest: Nest) -> int:
     return max([*waiting, loading, *map(registers, (v for v in varying if v.op == "load")), 1])
 
 
-def _absolute(size: Size) -> Size:
-    return sum(abs(factor) * sizes.product(map(_as_size, names)) for names, factor in sizes.terms(size))
-
-
-def _as_size(symbol: sizes.Symbol) -> Size:
-    return sizes.symbol(*symbol)
+def _monomial(names: sizes.Monomial) -> Size:
+    return sizes.product(sizes.symbol(*name) for name in names)
 
 
 def magnitude(index: Index) -> Size:
     """A bound on the index's absolute value, once each symbol is replaced by its own absolute value."""
-    total = _absolute(index.offset)
+    total = upper_bound(index.offset)
     for atom, factor in index.terms:
         if isinstance(atom, (Var, Indirect)):
             most = atom.extent
@@ -107,19 +103,19 @@ def magnitude(index: Index) -> Size:
             most = atom.by
         elif isinstance(atom.by, int):
             most = sum(
-                -(-count // atom.by) * sizes.product(map(_as_size, names))
+                -(-count // atom.by) * _monomial(names)
                 for names, count in sizes.terms(magnitude(atom.of) + 1)
             )
         else:
             most = atom.bounds[1] + 1 if atom.bounds else magnitude(atom.of)
-        total = total + _absolute(factor) * _absolute(most)
+        total = total + upper_bound(factor) * upper_bound(most)
     return total
 
 
-def upper_bound(bounds: list[Size]) -> Size:
+def upper_bound(*bounds: Size) -> Size:
     """One polynomial that is at least each of `bounds` in absolute value, as in `magnitude`."""
     most: dict[sizes.Monomial, int] = {}
     for bound in bounds:
         for names, factor in sizes.terms(bound):
             most[names] = max(most.get(names, 0), abs(factor))
-    return sum(factor * sizes.product(map(_as_size, names)) for names, factor in most.items())
+    return sum(factor * _monomial(names) for names, factor in most.items())

@@ -15,7 +15,7 @@ VECTOR_BYTES = 16  # the widest access of one thread
 MAX_THREADS = 512  # per program: with 128 registers each, 16 warps stay resident
 
 
-class Form(enum.Enum):
+class Traversal(enum.Enum):
     POINTWISE = "pointwise"  # every axis is cut into blocks, one for each program
     PERSISTENT = "persistent"  # a row stays in registers
     LOOPED = "looped"  # a row streams by, once per pass
@@ -37,7 +37,7 @@ class NestPlan:
     """`nest` has one variable for each of `axes`. With `nest.parts`, programs loop over the first axis."""
 
     nest: Nest
-    form: Form
+    form: Traversal
     axes: tuple[Axis, ...]
     threads: int
     # Tuple state is merged block by block, not kept lane by lane: that saves an `exp` or a division each.
@@ -46,7 +46,7 @@ class NestPlan:
 
     @property
     def grid_axes(self) -> tuple[Axis, ...]:
-        spread = self.axes if self.form is Form.POINTWISE else self.axes[:-1]
+        spread = self.axes if self.form is Traversal.POINTWISE else self.axes[:-1]
         return spread[1:] if self.nest.parts else spread
 
     @property
@@ -59,7 +59,7 @@ class NestPlan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class KernelPlan:
     nests: tuple[NestPlan, ...]
     warps: int
 
@@ -70,7 +70,7 @@ class Plan:
     @property
     def limits(self) -> list[Axis]:
         """The symbolic axes that have to be neither empty nor longer than their block."""
-        rows = [nest.axes[-1] for nest in self.nests if nest.form is Form.PERSISTENT]
+        rows = [nest.axes[-1] for nest in self.nests if nest.form is Traversal.PERSISTENT]
         return list(dict.fromkeys(axis for axis in rows if not isinstance(axis.var.extent, int)))
 
 
@@ -80,7 +80,7 @@ class Choice(NamedTuple):
     warps: int | None = None
     work: float = 1  # scales the elements per thread
     looped: bool = False  # wherever that is possible
-    any_size: bool = False  # leaves no `Plan.limits`
+    any_size: bool = False  # leaves no `KernelPlan.limits`
 
 
 def power_of_two(least: float) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.triton_kernels.plan.access import accesses
-from compilebackend.triton_kernels.plan.blocks import Choice, Form, NestPlan, Plan
+from compilebackend.triton_kernels.plan.blocks import Choice, KernelPlan, NestPlan, Traversal
 from compilebackend.triton_kernels.plan.gpu import Gpu
 from compilebackend.triton_kernels.plan.masks import without_needless_masks
 from compilebackend.triton_kernels.plan.pointwise import plan_pointwise
@@ -18,12 +18,14 @@ def _plan_nest(shape: Shape) -> NestPlan:
     return (plan_reduction if has_rows else plan_pointwise)(shape)
 
 
-def plan_kernel(kernel: Kernel, gpu: Gpu, choice: Choice = Choice()) -> Plan:  # noqa: B008
+def plan_kernel(kernel: Kernel, gpu: Gpu, choice: Choice = Choice()) -> KernelPlan:  # noqa: B008
     shapes = [Shape(without_needless_masks(nest), gpu, choice) for nest in kernel.nests]
     plans = [_plan_nest(shape) for shape in shapes]
     # Wide rows cannot do with fewer threads. Otherwise the largest nest decides.
     largest = max(plans, key=lambda plan: sum(access.bytes for access in accesses(plan.nest)))
-    whole_rows = [p for p, shape in zip(plans, shapes) if p.form is Form.PERSISTENT and not shape.by_columns]
+    whole_rows = [
+        p for p, shape in zip(plans, shapes) if p.form is Traversal.PERSISTENT and not shape.by_columns
+    ]
     threads = max(plan.threads for plan in [largest, *whole_rows])
     shared = choice._replace(warps=threads // gpu.warp_size)
     plans = [
@@ -31,5 +33,5 @@ def plan_kernel(kernel: Kernel, gpu: Gpu, choice: Choice = Choice()) -> Plan:  #
         for plan, shape in zip(plans, shapes)
     ]
     # Programs start in order, so the long-running ones go first.
-    plans.sort(key=lambda plan: plan.form is not Form.LOOPED and not plan.nest.parts)
-    return Plan(tuple(plans), threads // gpu.warp_size)
+    plans.sort(key=lambda plan: plan.form is not Traversal.LOOPED and not plan.nest.parts)
+    return KernelPlan(tuple(plans), threads // gpu.warp_size)

@@ -9,7 +9,7 @@ from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import cost
 from compilebackend.triton_kernels.plan.access import accesses, step
-from compilebackend.triton_kernels.plan.blocks import Form, NestPlan, power_of_two
+from compilebackend.triton_kernels.plan.blocks import NestPlan, Traversal, power_of_two
 from compilebackend.triton_kernels.plan.shapes import Shape, flattened, power_of_two_within
 
 THREADS = 128
@@ -64,7 +64,7 @@ def _flat(shape: Shape, heavy: bool) -> NestPlan:
     else:
         axes = [shape.axis(var, 1) for var in flat.outer[:-1]]
         axes.append(shape.axis(flat.outer[-1], block, contiguous=True))
-    return NestPlan(flat, Form.POINTWISE, tuple(axes), threads)
+    return NestPlan(flat, Traversal.POINTWISE, tuple(axes), threads)
 
 
 def _mostly_divided(flat: Nest) -> bool:
@@ -91,7 +91,7 @@ def _sharing(shape: Shape) -> NestPlan | None:
     down = shape.axis(flat.outer[0], power_of_two_within(area // width))
     if down.block * width < area:
         return None
-    return NestPlan(flat, Form.POINTWISE, (down, shape.axis(flat.outer[1], width)), threads)
+    return NestPlan(flat, Traversal.POINTWISE, (down, shape.axis(flat.outer[1], width)), threads)
 
 
 def _transposing(shape: Shape, fastest: list[Var], heavy: bool) -> NestPlan:
@@ -105,4 +105,4 @@ def _transposing(shape: Shape, fastest: list[Var], heavy: bool) -> NestPlan:
     area = threads * per_thread
     side = min(power_of_two(area**0.5), power_of_two(hint(fastest[1].extent)))
     down = shape.axis(flat.outer[0], area // side)
-    return NestPlan(flat, Form.POINTWISE, (down, shape.axis(flat.outer[1], area // down.block)), threads)
+    return NestPlan(flat, Traversal.POINTWISE, (down, shape.axis(flat.outer[1], area // down.block)), threads)

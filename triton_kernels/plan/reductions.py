@@ -8,7 +8,7 @@ from compilebackend.passes.ir.reducers import PRIMITIVES
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import Expr
 from compilebackend.triton_kernels.plan.access import accesses, held_registers, registers
-from compilebackend.triton_kernels.plan.blocks import MAX_THREADS, Axis, Form, NestPlan, power_of_two
+from compilebackend.triton_kernels.plan.blocks import MAX_THREADS, Axis, NestPlan, Traversal, power_of_two
 from compilebackend.triton_kernels.plan.shapes import Shape, clamp, flattened, power_of_two_within
 
 LINE_BYTES = 128  # a cache line: what a tile should span along each contiguous axis
@@ -41,7 +41,7 @@ def plan_reduction(shape: Shape) -> NestPlan:
     form, rows, inner, threads = blocks
     nest = flattened(shape.nest, shape.outer_groups(rows), [shape.inner])
     axes = (*(Axis(var, 1) for var in nest.outer[:-1]), Axis(nest.outer[-1], rows), inner)
-    if form is Form.PERSISTENT:
+    if form is Traversal.PERSISTENT:
         return NestPlan(with_primitive_reductions(nest), form, axes, threads)
     if not shape.by_columns:
         return NestPlan(nest, form, axes, threads, merges_blocks=True)
@@ -57,7 +57,7 @@ def _stages(shape: Shape, flat: Nest, area: int, turns: int) -> int:
     return 1 if shape.gpu.is_amd else clamp(1 + STAGED_BYTES // max(staged, 1), 1, min(MAX_STAGES, turns))
 
 
-Blocks = tuple[Form, int, Axis, int]  # the form, the rows of a program, the inner axis, and the threads
+Blocks = tuple[Traversal, int, Axis, int]  # the form, the rows of a program, the inner axis, and the threads
 
 
 def _held(shape: Shape, flat: Nest) -> int | None:
@@ -94,8 +94,8 @@ def _matrix_by_vector(shape: Shape, flat: Nest) -> Blocks | None:
         return None
     rows = shape.axis(flat.outer[0], rows).block
     if block >= shape.width and _held(shape, flat):
-        return Form.PERSISTENT, rows, Axis(inner, block), threads
-    return Form.LOOPED, rows, shape.axis(inner, block, contiguous=True), threads
+        return Traversal.PERSISTENT, rows, Axis(inner, block), threads
+    return Traversal.LOOPED, rows, shape.axis(inner, block, contiguous=True), threads
 
 
 def _rows(shape: Shape, flat: Nest) -> Blocks:
@@ -115,7 +115,7 @@ def _rows(shape: Shape, flat: Nest) -> Blocks:
         ragged = shape.width % shape.vector != 0 and shape.axis(inner, 2048, contiguous=True).peeled
         worthwhile = width <= SINGLE_PASS_WIDTH or (len(passes(flat)) > 1 and not ragged)
         if worthwhile and rows * width <= threads * most:
-            return Form.PERSISTENT, rows, Axis(inner, width), threads
+            return Traversal.PERSISTENT, rows, Axis(inner, width), threads
     if shape.choice.any_size and not isinstance(inner.extent, int):
         width = max(width, UNKNOWN_ROW)
     # Each turn of a loop that merges blocks waits for all its warps, so it should have much in flight.
@@ -127,7 +127,7 @@ def _rows(shape: Shape, flat: Nest) -> Blocks:
     while block > threads * shape.vector and -shape.width % block * 4 > shape.width:
         block //= 2  # or the last turn would be mostly idle
     rows = max(_row_block(shape, threads * per_thread // block) if block == width else 1, least_rows)
-    return Form.LOOPED, shape.axis(outer, rows).block, shape.axis(inner, block, contiguous=True), threads
+    return Traversal.LOOPED, shape.axis(outer, rows).block, shape.axis(inner, block, contiguous=True), threads
 
 
 def _state_registers(flat: Nest, merges: bool) -> int:
@@ -164,7 +164,7 @@ def _matrix_by_few_vectors(shape: Shape, few: Var) -> NestPlan:
     each = vectors.block * shape.vector * max(_state_registers(nest, merges=True), 1)
     rows = shape.axis(nest.outer[0], shape.scaled(power_of_two_within(HELD_REGISTERS // each)))
     depth = shape.axis(nest.inner[0], threads * shape.vector, contiguous=True)
-    return NestPlan(nest, Form.LOOPED, (rows, vectors, depth), threads, merges_blocks=True)
+    return NestPlan(nest, Traversal.LOOPED, (rows, vectors, depth), threads, merges_blocks=True)
 
 
 def column_block(shape: Shape) -> int:
@@ -194,8 +194,8 @@ def _columns(shape: Shape, flat: Nest) -> Blocks:
         # A loop needs fewer registers, and overlaps its loads with other programs' arithmetic.
         again = len(passes(with_primitive_reductions(flat))) > 1
         if columns * height <= threads * max(per_thread, again * HELD_REGISTERS // 2 // held):
-            return Form.PERSISTENT, columns, Axis(inner, height), threads
-    return Form.LOOPED, columns, shape.axis(inner, min(threads * per_thread // columns, height)), threads
+            return Traversal.PERSISTENT, columns, Axis(inner, height), threads
+    return Traversal.LOOPED, columns, shape.axis(inner, min(threads * per_thread // columns, height)), threads
 
 
 def needs_whole_rows(nest: Nest) -> bool:
@@ -225,7 +225,7 @@ def _grouped(shape: Shape, flat: Nest) -> NestPlan:
     rows = clamp(threads * per_thread // width, 1, rows)
     return NestPlan(
         with_primitive_reductions(flat),
-        Form.PERSISTENT if needs_whole_rows(flat) else Form.POINTWISE,
+        Traversal.PERSISTENT if needs_whole_rows(flat) else Traversal.POINTWISE,
         (Axis(outer, rows), Axis(inner, width)),
         threads,
         # There are few programs, and each waits at every reduction, so the next rows have to be on their way.

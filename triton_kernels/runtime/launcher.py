@@ -1,4 +1,4 @@
-"""Artifacts, and the generated functions that launch them without Triton's per-call dispatch."""
+"""Compiles recipes, and generates the functions that launch them without Triton's per-call dispatch."""
 
 from __future__ import annotations
 
@@ -8,27 +8,24 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import torch
 import triton
+import triton.language as tl
 
 from compilebackend.passes import diagnostics
+from compilebackend.torch_private.triton import (
+    Packed,
+    compile_for,
+    launch_statement,
+    packed,
+    parsed,
+    unpacked,
+)
 from compilebackend.triton_kernels.emit.recipe import Recipe, Variant
-from compilebackend.triton_kernels.runtime.binaries import Binary, compile_variant, packed, unpacked
 
 Launch = Callable[..., None]
 
 MAX_THREADS = 16  # beyond this, Triton's Python front end is the bottleneck
-
-# What follows the grid, the stream and the function in a call of Triton's launcher.
-_PORTABLE_CALL = "metadata, None, None, None, {}"
-# The same for the C function inside its CUDA launcher, whose Python wrapper only allocates scratch memory.
-_DIRECT_CALLS = {
-    "3.6": "False, False, None, None, metadata, None, None, None, {}",
-    "3.8": "False, False, metadata, None, None, None, None, None, kinds, signature, ({})",
-}
-
-# Triton unloads code when its object dies, and nothing tells whether somebody's CUDA graph still launches it.
-_loaded: dict[tuple[str, int], Any] = {}
+MAX_REGISTERS = 128  # per thread: leaves room for 16 warps on a multiprocessor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Artifact:
 
     recipe: Recipe
     device: int
-    binary: Binary  # of the expected variant
+    binary: Packed  # of the expected variant
 
     @property
     def name(self) -> str:
@@ -49,9 +46,7 @@ class Artifact:
 
     def load(self) -> Launch:
         """The function to call with the stream, the pointers, the symbols and the scalars."""
-        recipe = self.recipe
-        variants = _Variants(self)
-        expected = recipe.expected
+        recipe, expected = self.recipe, self.recipe.expected
         usual = [name for name in recipe.aligned if name not in expected.unaligned]
         surprises = [f"({' | '.join(usual)}) & 15"] * bool(usual)
         surprises += [f"not {name} & 15" for name in expected.unaligned]
@@ -63,17 +58,29 @@ class Artifact:
         misses = "".join(f"not {name} & 15, " for name in recipe.aligned)
         detour = f"variants[{code}, {recipe.wide}, {misses}](stream, {_names(recipe)})"
         prologue = f"if {' or '.join(surprises)}: return {detour}" if surprises else ""
-        return _launch_function(self, expected, prologue, {"variants": variants})
+        return _launch_function(self, expected, prologue)
+
+
+def _source(recipe: Recipe, variant: Variant) -> Any:
+    index, constant = ("i64", tl.int64) if variant.wide else ("i32", tl.int32)
+    types = {name: index if kind == "index" else kind for name, kind in recipe.parameters}
+    aligned = set(recipe.aligned).difference(variant.unaligned)
+    return parsed(recipe.name, recipe.codes[variant.code].source, types, {"INDEX": constant}, aligned)
+
+
+def compile_variant(recipe: Recipe, variant: Variant) -> Any:
+    options: dict[str, Any] = {"num_warps": recipe.codes[variant.code].warps, "num_stages": 1}
+    options |= {"debug": recipe.checks, "sanitize_overflow": False, "enable_fp_fusion": recipe.contracts}
+    if not recipe.gpu.is_amd:
+        options |= {"enable_reflect_ftz": False, "maxnreg": MAX_REGISTERS}
+    return compile_for(_source(recipe, variant), recipe.gpu.architecture, recipe.gpu.warp_size, options)
 
 
 def compile_all(recipes: Sequence[Recipe], device: int) -> list[Artifact]:
     """Several at a time. No thread outlives the call."""
 
     def one(recipe: Recipe) -> Artifact:
-        compiled = compile_variant(recipe, recipe.expected)
-        with torch.cuda.device(device):
-            compiled.run  # noqa: B018  Triton 3.6 runs a C compiler for each signature, better done here
-        return Artifact(recipe, device, packed(compiled))
+        return Artifact(recipe, device, packed(compile_variant(recipe, recipe.expected), device))
 
     if len(recipes) < 2:
         return [one(recipe) for recipe in recipes]
@@ -92,7 +99,7 @@ class _Variants(dict):
         code, wide, *aligned = key
         unaligned = tuple(name for name, holds in zip(self.artifact.recipe.aligned, aligned) if not holds)
         diagnostics.counters["kernel_variants_compiled"] += 1
-        self[key] = _launch_function(self.artifact, Variant(code, wide, unaligned), "", {})
+        self[key] = _launch_function(self.artifact, Variant(code, wide, unaligned))
         return self[key]
 
 
@@ -100,37 +107,19 @@ def _names(recipe: Recipe) -> str:
     return ", ".join(name for name, _ in recipe.parameters)
 
 
-def _resident(binary: Any, device: int) -> Any:
-    """The same kernel, loaded once for the life of the process."""
-    if (key := (binary.hash, device)) not in _loaded:
-        with torch.cuda.device(device):
-            binary.run  # noqa: B018  loads it
-    return _loaded.setdefault(key, binary)
-
-
-def _launch_function(artifact: Artifact, variant: Variant, prologue: str, scope: dict[str, Any]) -> Launch:
+def _launch_function(artifact: Artifact, variant: Variant, prologue: str = "") -> Launch:
     recipe = artifact.recipe
-    binary = (
-        unpacked(recipe, artifact.binary) if variant == recipe.expected else compile_variant(recipe, variant)
-    )
-    binary = _resident(binary, artifact.device)
-    run = binary.run
-    call = _DIRECT_CALLS.get(".".join(triton.__version__.split(".")[:2]))
-    scratch = ("global_scratch_size", "profile_scratch_size", "gsan_enabled")
-    if call is None or recipe.gpu.is_amd or any(getattr(run, name, 0) for name in scratch):
-        call = _PORTABLE_CALL
+    if variant == recipe.expected and artifact.binary.version == triton.__version__:
+        compiled = unpacked(_source(recipe, variant), artifact.binary)
     else:
-        scope |= {
-            "kinds": getattr(run, "arg_annotations", ()),
-            "signature": getattr(run, "kernel_signature", ()),
-        }
-        run = run.launch
-    scope |= {"run": run, "function": binary.function, "metadata": binary.packed_metadata}
+        compiled = compile_variant(recipe, variant)
+    statement, scope = launch_statement(compiled, artifact.device, f"{_names(recipe)}, None")
+    scope["variants"] = _Variants(artifact)
     text = f"""def launch(stream, {_names(recipe)}):
     {prologue}
     programs = {recipe.codes[variant.code].programs}
     if programs > 0:
-        run(programs, 1, 1, stream, function, {call.format(_names(recipe) + ", None")})
+        {statement}
 """
     exec(compile(text, f"<launch of {recipe.name}>", "exec"), scope)
     return scope["launch"]

@@ -16,7 +16,7 @@ from compilebackend.passes.ir.sizes import hint
 from compilebackend.torch_private.fakes import real_tensors
 from compilebackend.triton_kernels.runtime.launcher import Artifact
 
-Run = Callable[[], object]
+Trial = Callable[[], object]
 
 MAX_ROUNDS = 15
 BUDGET_SECONDS = 0.003  # of device time for each candidate, after which no new round starts
@@ -43,14 +43,14 @@ class Scratch:
         self.start = {store.buffer.storage: self.memory[store.buffer.storage].clone() for store in stores}
         self.partial = {store.buffer.storage for store in stores if store.mode == "partial"}
 
-    def bound(self, kernel: Kernel, artifact: Artifact) -> Run:
+    def bound(self, kernel: Kernel, artifact: Artifact) -> Trial:
         pointers = [self.memory[storage].data_ptr() for storage, _ in kernel.pointers]
         sizes = [symbol.hint for symbol in kernel.symbols]
         scalars = [0.5 if value.dtype.is_floating_point else 1 for value in kernel.scalars]
         stream = torch.cuda.current_stream(self.device).cuda_stream
         return functools.partial(artifact.load(), stream, *pointers, *sizes, *scalars)
 
-    def results(self, run: Run) -> list[Tensor]:
+    def results(self, run: Trial) -> list[Tensor]:
         """What one run leaves, from the same start every time. Plans may group partial sums differently."""
         for storage, values in self.start.items():
             self.memory[storage].copy_(values)
@@ -79,7 +79,7 @@ def agree(ours: Tensor, theirs: Tensor) -> bool:
     return bool(torch.isclose(ours, theirs, share, share * scale, equal_nan=True).all())
 
 
-def seconds(runs: Sequence[Run], device: torch.device) -> list[float]:
+def seconds(runs: Sequence[Trial], device: torch.device) -> list[float]:
     """The median device time of each, from a cold cache, taken in turns."""
     size = FLUSH_CACHES * torch.cuda.get_device_properties(device).L2_cache_size
     flush = torch.empty(size // 8, dtype=torch.int64, device=device)

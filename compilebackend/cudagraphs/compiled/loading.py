@@ -7,13 +7,14 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from compilebackend.cudagraphs.engine import placement, torch_state
-from compilebackend.cudagraphs.engine.facts import Facts, Policy
-from compilebackend.cudagraphs.engine.recorder import Recorder
+from compilebackend.cudagraphs.engine import placement
+from compilebackend.cudagraphs.engine.recorder import Policy, Recorder
+from compilebackend.cudagraphs.engine.recording import Facts
 from compilebackend.cudagraphs.engine.skips import CaptureError, Reason, Reporter, Skip
 from compilebackend.passes import diagnostics
 from compilebackend.program.program import Boxed, Program
 from compilebackend.program.runtime import plain
+from compilebackend.torch_private.switches import kernel_choices, transformed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Segment:
         def call(args: list[Any]) -> Sequence[Any]:
             for i in lazy:
                 args[i] = plain(args[i])
-            key = torch_state.kernel_choices(), *args[tensors:], *[args[i].stride() for i in unchecked]
+            key = kernel_choices(), *args[tensors:], *[args[i].stride() for i in unchecked]
             current = facts if recorder.holds(key) else dataclasses.replace(facts, traffic=args[-1])
-            if not torch_state.transformed():
+            if not transformed():
                 if (replayed := recorder.replay(key, current, function, args)) is not None:
                     args.clear()
                     return replayed

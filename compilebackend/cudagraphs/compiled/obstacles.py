@@ -15,7 +15,7 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Strided, Subgraph, Variable, leaves
-from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, by_name, name_of
 from compilebackend.torch_private.trees import tree_map
 
 Step = Kernel | Call
@@ -80,7 +80,7 @@ def _call_obstacle(call: Call, graph: Graph[Kernel]) -> Reason | None:
     elif isinstance(target, OpOverload):
         if not call.trusted:
             return Reason.UNSAFE_OPERATOR
-        arguments = operators.named_arguments(target, call.args, call.kwargs)
+        arguments = by_name(target, call.args, call.kwargs)
         described = tree_map(_operand, arguments, is_leaf=lambda each: isinstance(each, (Strided, Variable)))
         if reason := operators.obstacle(target, described):
             return reason

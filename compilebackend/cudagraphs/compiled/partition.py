@@ -13,16 +13,17 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from compilebackend.cudagraphs.compiled.obstacles import Step, buffers, gpu_of, inlined_subgraph, obstacle
 from compilebackend.cudagraphs.compiled.scalars import upload_scalars
 from compilebackend.cudagraphs.engine import costs, operators
-from compilebackend.cudagraphs.engine.facts import Policy
+from compilebackend.cudagraphs.engine.recorder import Policy
 from compilebackend.cudagraphs.engine.skips import Reason, Skip
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph
 from compilebackend.passes.regions import Region, Role
 from compilebackend.settings import Settings
+from compilebackend.torch_private.operators import name_of
 
 
 @dataclasses.dataclass(eq=False)
-class Run:
+class Stretch:
     device: torch.device
     steps: list[Step] = dataclasses.field(default_factory=list)
     launches: int = 0
@@ -35,14 +36,14 @@ class Partition:
     region: Region
     policy: Policy
     graph: Graph[Kernel]  # the steps of `parts`, in their order
-    parts: list[Run | Step]
+    parts: list[Stretch | Step]
     skips: tuple[Skip, ...]
     unpredictable: set[str]  # the sizes that depend on data
     whole: int  # launches, if the graph can be captured as it stands, and otherwise 0
 
     @property
-    def runs(self) -> list[Run]:
-        return [part for part in self.parts if isinstance(part, Run)]
+    def runs(self) -> list[Stretch]:
+        return [part for part in self.parts if isinstance(part, Stretch)]
 
     def to_dict(self) -> dict[str, Any]:
         """`segments` has the launches of each CUDA graph. Under `auto`, a call's sizes may still veto one."""
@@ -54,10 +55,10 @@ def partition(graph: Graph[Kernel], region: Region, settings: Settings) -> Parti
     policy, unpredictable = Policy.of(settings), _unpredictable(graph, region)
     skips: list[Skip] = []
     found = list(_divide(graph, unpredictable, skips))
-    whole = found[0].launches if len(found) == 1 and isinstance(found[0], Run) else 0
-    parts: list[Run | Step] = []
+    whole = found[0].launches if len(found) == 1 and isinstance(found[0], Stretch) else 0
+    parts: list[Stretch | Step] = []
     for part in found:
-        if not isinstance(part, Run):
+        if not isinstance(part, Stretch):
             parts.append(_placing_seeds(part))
         elif policy.weigh and not costs.can_pay(part.launches):
             skips.append(Skip(Reason.TOO_SMALL, f"{part.launches}, from {describe(part.steps[0])}"))
@@ -65,9 +66,9 @@ def partition(graph: Graph[Kernel], region: Region, settings: Settings) -> Parti
             whole *= not any(step.scalars for step in part.steps if isinstance(step, Kernel))
         else:
             uploads, steps = upload_scalars(part.steps, part.device, f"numbers{len(parts)}")
-            parts += [*uploads, Run(part.device, list(map(_placing_seeds, steps)), part.launches)]
+            parts += [*uploads, Stretch(part.device, list(map(_placing_seeds, steps)), part.launches)]
             whole *= not uploads
-    steps = [step for part in parts for step in (part.steps if isinstance(part, Run) else [part])]
+    steps = [step for part in parts for step in (part.steps if isinstance(part, Stretch) else [part])]
     distinct = tuple(dict.fromkeys(skips))
     return Partition(region, policy, graph.with_steps(steps), parts, distinct, unpredictable, whole)
 
@@ -88,9 +89,9 @@ def _unpredictable(graph: Graph[Kernel], region: Region) -> set[str]:
     return names
 
 
-def _divide(graph: Graph[Kernel], unpredictable: set[str], skips: list[Skip]) -> Iterator[Run | Step]:
+def _divide(graph: Graph[Kernel], unpredictable: set[str], skips: list[Skip]) -> Iterator[Stretch | Step]:
     """A run is yielded once it has ended, so the steps yielded meanwhile move in front of it."""
-    run: Run | None = None
+    run: Stretch | None = None
     for step in graph.steps:
         device = gpu_of(step)
         reason = _host_reason(step) if device is None else obstacle(step, graph, unpredictable)
@@ -104,7 +105,7 @@ def _divide(graph: Graph[Kernel], unpredictable: set[str], skips: list[Skip]) ->
         if device is None or not captured:
             yield step
             continue
-        run = run or Run(device)
+        run = run or Stretch(device)
         run.steps.append(step)
         subgraph = inlined_subgraph(step, graph) if isinstance(step, Call) else None
         run.launches += subgraph.launches if subgraph else 1
@@ -128,6 +129,6 @@ def _may_go_first(step: Step) -> bool:
 
 def _placing_seeds(step: Step) -> Step:
     """A forward and its backward may not both be captured."""
-    if isinstance(step, Kernel) or getattr(step.target, "_opname", None) not in operators.SEED_READERS:
+    if isinstance(step, Kernel) or name_of(step.target) not in operators.SEED_READERS:
         return step
     return dataclasses.replace(step, target=operators.call_with_seeds_placed, args=(step.target, *step.args))

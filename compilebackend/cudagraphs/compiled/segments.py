@@ -8,8 +8,8 @@ from typing import Any
 
 from compilebackend.cudagraphs.compiled.loading import GraphedProgram, Segment
 from compilebackend.cudagraphs.compiled.obstacles import Step, buffers, inlined_subgraph, symbol_names
-from compilebackend.cudagraphs.compiled.partition import Partition, Run, describe
-from compilebackend.cudagraphs.engine.facts import Facts
+from compilebackend.cudagraphs.compiled.partition import Partition, Stretch, describe
+from compilebackend.cudagraphs.engine.recording import Facts
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
@@ -25,7 +25,7 @@ from compilebackend.program.writer import addressed_storages, write_program
 def write_segments(partition: Partition, artifacts: Mapping[Kernel, Any]) -> Program:
     graph, region = partition.graph, partition.region
     cutter = _Cutter(partition, artifacts)
-    steps = [cutter.cut(part) if isinstance(part, Run) else cutter.keep(part) for part in partition.parts]
+    steps = [cutter.cut(part) if isinstance(part, Stretch) else cutter.keep(part) for part in partition.parts]
     constants = _named_by(graph.constants, steps, cutter.outputs)
     outer = dataclasses.replace(graph, constants=constants, steps=steps, outputs=cutter.outputs)
     program = write_program(outer, artifacts, region.unguarded, cutter.addressed)
@@ -33,13 +33,8 @@ def write_segments(partition: Partition, artifacts: Mapping[Kernel, Any]) -> Pro
     if region.role is Role.SUBGRAPH and partition.whole:
         bare = dataclasses.replace(graph, constants=cutter.constants)
         whole = write_program(bare, artifacts, region.unguarded)
-    details = (
-        f"the {region.role.value} graph",
-        partition.policy.strict,
-        partition.skips,
-        whole,
-        partition.whole,
-    )
+    name = f"the {region.role.value} graph"
+    details = name, partition.policy.strict, partition.skips, whole, partition.whole
     return GraphedProgram(program.source, program.loadables, program.constants, *details)
 
 
@@ -103,7 +98,7 @@ class _Cutter:
         self.position += 1
         return step
 
-    def cut(self, run: Run) -> Call:
+    def cut(self, run: Stretch) -> Call:
         self.position += len(run.steps)
         touched = dict.fromkeys(buffer.storage for step in run.steps for buffer in buffers(step))
         variables = [each for each in touched if each.name not in self.graph.constants]

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from compilebackend.cudagraphs.eager.calls import Call
+from compilebackend.cudagraphs.eager.calls import Findings, Invocation, States
 from compilebackend.cudagraphs.eager.modules import modules_of
-from compilebackend.cudagraphs.eager.plans import Plan
 from compilebackend.cudagraphs.eager.rehearsal import rehearse
 from compilebackend.cudagraphs.eager.staging import stage
-from compilebackend.cudagraphs.eager.trees import Builder
+from compilebackend.cudagraphs.eager.trees import Assembler
 from compilebackend.cudagraphs.eager.watch import Watch
-from compilebackend.cudagraphs.engine import torch_state
-from compilebackend.cudagraphs.engine.facts import Policy
-from compilebackend.cudagraphs.engine.recorder import REMEMBERED, Recorder, calls_to_wait
+from compilebackend.cudagraphs.engine.recorder import REMEMBERED, Policy, Recorder, calls_to_wait
 from compilebackend.cudagraphs.engine.skips import Reason, Skip, Uncapturable
 from compilebackend.settings import read_settings
+from compilebackend.torch_private.cuda import current_device, is_capturing
+from compilebackend.torch_private.modules import ModuleProxy
+from compilebackend.torch_private.switches import clear_on_reset, transformed
 
 
 def graphed(function: Callable[..., Any]) -> Any:
@@ -58,9 +58,9 @@ class _Runner:
 
     def clear(self) -> None:
         # A number counts the calls until the rehearsal. None marks a signature with no GPU work.
-        self._plans: dict[Hashable, Plan | Skip | int | None] = {}
+        self._plans: dict[Hashable, Findings | Skip | int | None] = {}
         self._modules: list[nn.Module] | None = None
-        self._losses = 0
+        self._states, self._losses = States(), 0
         self._watch = Watch()
         self._watches: weakref.WeakKeyDictionary[nn.Module, Watch] = weakref.WeakKeyDictionary()
 
@@ -81,12 +81,12 @@ class _Runner:
 
     def _attempt(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any] | Skip | None:
         """The result in a tuple, or else what to report before the function runs as it is."""
-        if torch_state.transformed() or torch._C._cuda_isCurrentStreamCapturing():
+        if transformed() or is_capturing():
             return Skip(Reason.NESTED)
         if self._modules is None:
             self._modules = modules_of(self._function)
         try:
-            call = Call(self._function, args, kwargs, self._modules)
+            call = Invocation(self._function, args, kwargs, self._modules, self._states)
             if call.device < 0:
                 return None
             call.parts.check()
@@ -94,11 +94,11 @@ class _Runner:
         except Uncapturable as problem:
             return problem.skip
         plan = self._plans.get(call.key, 1)
-        if isinstance(plan, Plan):
+        if isinstance(plan, Findings):
             return plan.refusal or self._replay(call, plan)
         return self._prepare(call, plan) if isinstance(plan, int) else plan
 
-    def _python_values(self, call: Call, own: int) -> tuple[Hashable, ...]:
+    def _python_values(self, call: Invocation, own: int) -> tuple[Hashable, ...]:
         """The call's last `own` modules are the function's, and the others are arguments."""
         states = list(zip(call.parts.modules, call.states))
         given = len(states) - own
@@ -109,7 +109,7 @@ class _Runner:
                 tokens.append(watch.read(module, {module: state}, self._watch.names))
         return tuple(tokens)
 
-    def _prepare(self, call: Call, wait: int) -> tuple[Any] | Skip | None:
+    def _prepare(self, call: Invocation, wait: int) -> tuple[Any] | Skip | None:
         """A first call is left alone: it fills lazy caches, and its signature may never come again."""
         if self._recorder.is_full():
             return self._recorder.full
@@ -119,21 +119,21 @@ class _Runner:
             return Skip(Reason.NO_REPEAT) if wait > 1 or crowded else None
         result, plan = rehearse(call)
         self._remember(call.key, plan)
-        if isinstance(plan, Plan):
+        if isinstance(plan, Findings):
             inputs = [*call.tensors, *(reference() for reference in plan.outside)]
             self._recorder.warmed_up(plan, plan.facts, inputs, {threading.get_ident()})
         elif plan is not None:
             self._recorder.reporter.skip(plan)
         return (result,)
 
-    def _remember(self, key: Hashable, plan: Plan | Skip | int | None) -> None:
+    def _remember(self, key: Hashable, plan: Findings | Skip | int | None) -> None:
         with self._gate:
             if len(self._plans) >= REMEMBERED:
                 self._plans = {k: kept for k, kept in self._plans.items() if self._recorder.holds(kept)}
             self._plans[key] = plan
-        torch_state.clear_on_reset(self)
+        clear_on_reset(self)
 
-    def _replay(self, call: Call, plan: Plan) -> tuple[Any] | Skip | None:
+    def _replay(self, call: Invocation, plan: Findings) -> tuple[Any] | Skip | None:
         inputs: list[Any] = call.tensors
         if plan.outside:
             inputs = inputs + [reference() for reference in plan.outside]
@@ -141,7 +141,7 @@ class _Runner:
                 self._losses += 1
                 self._remember(call.key, calls_to_wait(self._losses))
                 return Skip(Reason.NO_REPEAT, "a global or closure tensor was replaced")
-        function = functools.partial(stage, call, plan, self._recorder, torch._C._cuda_getDevice())
+        function = functools.partial(stage, call, plan, self._recorder, current_device())
         if plan.swap:  # a capture edits the modules, which no other call may see
             with self._gate:
                 if len(self._callers) > 1:
@@ -152,50 +152,19 @@ class _Runner:
         if values is None:
             return None
         if plan.bumped:
-            torch._C._increment_version([inputs[i] for i in plan.bumped])
+            torch.autograd.graph.increment_version([inputs[i] for i in plan.bumped])
         count = len(plan.facts.visible)
         (outline, places), tape = values[count], values[count + 1]
         if tape is not None:
             tape.attach(values, values[count + 2 :], inputs)
-        return (Builder(values, [call.parts.modules[i] for i in places]).build(outline),)
+        return (Assembler(values, [call.parts.modules[i] for i in places]).build(outline),)
 
 
-class GraphedModule(nn.Module):
-    """Shares the wrapped module's parameters, buffers, children, mode and `state_dict` keys."""
-
-    _module: nn.Module
-    _runner: _Runner
-
+class GraphedModule(ModuleProxy):
     def __init__(self, module: nn.Module) -> None:
-        own = vars(nn.Module()) | {"_module": module, "_runner": _Runner(module)}
-        shared = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
-        del own["training"]
-        self.__dict__.update(own | {name: vars(module)[name] for name in shared})
+        super().__init__(module, _runner=_Runner(module))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return (
-            self._module(*args, **kwargs) if torch.compiler.is_compiling() else self._runner.run(args, kwargs)
-        )
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._module, name, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GraphedModule, (self._module,)
-
-    def train(self, mode: bool = True) -> GraphedModule:
-        self._module.train(mode)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> GraphedModule:
-        self._module._apply(*args, **kwargs)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._module.load_state_dict(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._module(*args, **kwargs)
+        return self._runner.run(args, kwargs)

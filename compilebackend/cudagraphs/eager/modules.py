@@ -12,12 +12,15 @@ from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards
 
 from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
-
-_WATCHED = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from compilebackend.torch_private.modules import (
+    BACKWARD_HOOKS,
+    STRUCTURE_TABLES,
+    TENSOR_TABLES,
+    tensor_guards,
+)
 
 
 class ModuleState:
@@ -30,18 +33,14 @@ class ModuleState:
         self.generation = object()
         self._tokens: dict[Hashable, object] = {}
         self._namespaces = [vars(child) for child in module.modules()]
-        self._structure = [names[name] for names in self._namespaces for name in _WATCHED]
+        self._structure = [names[name] for names in self._namespaces for name in STRUCTURE_TABLES]
         self._members = self._read_structure()
-        self._tables = [names[name] for names in self._namespaces for name in ("_parameters", "_buffers")]
+        self._tables = [names[name] for names in self._namespaces for name in TENSOR_TABLES]
         loose = [(names, k) for names in self._namespaces for k, v in names.items() if isinstance(v, Tensor)]
         self._owners, self._attributes = [names for names, _ in loose], [name for _, name in loose]
         self._checked: tuple[Any, int, list[Any], object, bool] = None, -1, [], None, False
-        self.hooks_backward = any(
-            child._backward_hooks
-            or child._backward_pre_hooks
-            or isinstance(child, nn.parallel.DistributedDataParallel)
-            for child in module.modules()
-        )
+        shared = any(isinstance(child, nn.parallel.DistributedDataParallel) for child in module.modules())
+        self.hooks_backward = shared or any(names[n] for names in self._namespaces for n in BACKWARD_HOOKS)
 
     def _read_structure(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, filter(None, self._structure))))
@@ -67,7 +66,7 @@ class ModuleState:
                     raise Uncapturable(Reason.UNSUPPORTED_VALUE, f"a module holds a {type(value).__name__}")
             layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors]
             token = self._tokens.setdefault((*layouts, *training), object())
-            guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            guards = tensor_guards(tensors)
             all_cuda = all(tensor.is_cuda for tensor in tensors)
             self._checked = guards, len(tensors), training, token, all_cuda
         return tensors if all_cuda else [tensor for tensor in tensors if tensor.is_cuda], token
@@ -101,10 +100,8 @@ def modules_of(function: Callable[..., Any]) -> list[nn.Module]:
         inner = inspect.unwrap(function)
         if not inspect.isfunction(inner):
             return modules_of(inner)
-        named = [
-            *map(_contents, inner.__closure__ or ()),
-            *map(inner.__globals__.get, inner.__code__.co_names),
-        ]
+        in_globals = map(inner.__globals__.get, inner.__code__.co_names)
+        named = [*map(_contents, inner.__closure__ or ()), *in_globals]
     return list(dict.fromkeys(value for value in named if isinstance(value, nn.Module)))
 
 

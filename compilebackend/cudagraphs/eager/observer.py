@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import sys
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,19 +11,20 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import saved_tensors_hooks
 
 from compilebackend.cudagraphs.engine import operators
-from compilebackend.cudagraphs.engine.layouts import is_plain, version
+from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable, user_line
+from compilebackend.torch_private.composites import composite_kernel
 from compilebackend.torch_private.fakes import TorchDispatchMode
-from compilebackend.torch_private.operators import OpOverload, name_of
+from compilebackend.torch_private.gradients import running_backward
+from compilebackend.torch_private.operators import OpOverload, by_name, name_of
+from compilebackend.torch_private.storages import version, view_base
 from compilebackend.torch_private.trees import tree_map_only
+from compilebackend.torch_private.triton import on_each_launch
 
 _RESTRIDING = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"})
-
-
-def _index_of(device: torch.device) -> int:
-    return torch.cuda.current_device() if device.index is None else device.index
 
 
 class Outsider(NamedTuple):
@@ -49,28 +49,25 @@ class Observer(TorchDispatchMode):
         self.ran_backward = False
         self._paused = False
         self._device, self._capturing = device, capturing
-        self._task = torch._C._current_graph_task_id()
+        self._task = running_backward()
         self._given = weakref.WeakSet(tensor.untyped_storage() for tensor in (*inputs, *scalars))
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._results: list[tuple[weakref.ref[Tensor], OpOverload]] = []
         self._refusal: tuple[Reason, str] | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, saver: Any = None) -> Iterator[None]:
+        """Autograd saves through `saver.pack` and `saver.unpack` meanwhile."""
+        saves = saver and torch.is_grad_enabled()
+        saving = saved_tensors_hooks(saver.pack, saver.unpack) if saves else contextlib.nullcontext()
         # A cast that autocast has cached would be missing from the graph, and would go stale.
         caching = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)
-        triton = sys.modules.get("triton")
-        hooks = triton and triton.knobs.runtime.launch_enter_hook
-        if hooks:
-            hooks.add(self._on_triton_launch)
         try:
-            with self:
+            with self, saving, on_each_launch(self._on_triton_launch):
                 yield
         finally:
             torch.set_autocast_cache_enabled(caching)
-            if hooks:
-                hooks.remove(self._on_triton_launch)
         if self._refusal is not None:  # the function caught the exception
             raise Uncapturable(*self._refusal)
 
@@ -98,7 +95,7 @@ class Observer(TorchDispatchMode):
 
     def check_nothing_kept(self, returned: Sequence[Tensor]) -> None:
         """Raises if a tensor made during the call outlives it, other than by being returned."""
-        allowed = {id(tensor) for tensor in returned} | {id(tensor._base) for tensor in returned}
+        allowed = {id(tensor) for tensor in returned} | {id(view_base(tensor)) for tensor in returned}
         for result, op in self._results:
             if result() is not None and id(result()) not in allowed and not self._capturing:
                 gc.collect()  # it may only be waiting in a dead cycle
@@ -107,24 +104,20 @@ class Observer(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
-            return op(*args, **kwargs)
-        if not isinstance(op, OpOverload):
-            if self._capturing:
+        if self._paused or not isinstance(op, OpOverload):
+            if self._capturing and not self._paused:
                 self._refuse(Reason.UNSAFE_OPERATOR, op)
             return op(*args, **kwargs)
-        if operators.is_composite(op):  # under inference mode, it arrives whole
+        if kernel := composite_kernel(op):
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        arguments = operators.named_arguments(op, args, kwargs)
+                return kernel(*args, **kwargs)
+        arguments = by_name(op, args, kwargs)
         tensors = operators.tensors_in(arguments)
         if self._capturing and (reason := self._obstacle(op, arguments, tensors)):
             self._refuse(reason, op)
         self._note_arguments(op, arguments, list(filter(is_plain, tensors)))
-        if name_of(op) in operators.SEED_READERS:
-            results = operators.call_with_seeds_placed(op, *args, **kwargs)
-        else:
-            results = op(*args, **kwargs)
+        reads_seed = name_of(op) in operators.SEED_READERS
+        results = operators.call_with_seeds_placed(op, *args, **kwargs) if reads_seed else op(*args, **kwargs)
         for tensor in filter(is_plain, operators.tensors_in(results)):
             storage = tensor.untyped_storage()
             if storage not in self._given and storage not in self._outside:
@@ -136,12 +129,12 @@ class Observer(TorchDispatchMode):
         return results
 
     def _note_arguments(self, op: OpOverload, arguments: dict[str, Any], tensors: list[Tensor]) -> None:
-        self.ran_backward |= torch._C._current_graph_task_id() != self._task
+        self.ran_backward |= running_backward() != self._task
         if name_of(op) == "lift_fresh":  # `torch.tensor` made its argument out of sight
             return
         for tensor in tensors:
             if not self.knows(tensor):
-                owner = tensor if tensor._base is None else tensor._base
+                owner = view_base(tensor)
                 self._outside[tensor.untyped_storage()] = Outsider(weakref.ref(owner), version(owner))
             if name_of(op) in _RESTRIDING:
                 self.restrided.add(tensor.untyped_storage())
@@ -151,25 +144,21 @@ class Observer(TorchDispatchMode):
         if not all(map(is_plain, tensors)):
             return Reason.UNSUPPORTED_VALUE
         target = arguments.get("device")
-        on_gpu = any(tensor.is_cuda for tensor in tensors) or (target is not None and target.type == "cuda")
+        gpus = {tensor.get_device() for tensor in tensors if tensor.is_cuda}
+        if target is not None and target.type == "cuda":
+            gpus.add(torch.cuda.current_device() if target.index is None else target.index)
         if name_of(op) == "lift_fresh":
-            return Reason.HOST_WORK if on_gpu and tensors[0].numel() else None
-        if any(t.is_cuda and t.get_device() != self._device for t in tensors):
-            return Reason.DEVICES
-        if target is not None and target.type == "cuda" and _index_of(target) != self._device:
+            return Reason.HOST_WORK if gpus and tensors[0].numel() else None
+        if gpus - {self._device}:
             return Reason.DEVICES
         # CPU values may be frozen as long as they follow from the outline alone.
         host = [tensor.untyped_storage() for tensor in tensors if not tensor.is_cuda]
         if not all(storage in self._made or storage in self._given for storage in host):
             return Reason.HOST_WORK
-        if on_gpu:
+        if gpus:
             return operators.obstacle(op, tree_map_only(Tensor, operators.Operand.of, arguments))
-        varies = torch.Tag.nondeterministic_seeded in op.tags
-        return (
-            Reason.HOST_WORK
-            if varies or not all(map(self.made, operators.written_by(op, arguments)))
-            else None
-        )
+        own = all(map(self.made, operators.written_by(op, arguments)))
+        return None if own and torch.Tag.nondeterministic_seeded not in op.tags else Reason.HOST_WORK
 
     def _refuse(self, reason: Reason, op: object) -> NoReturn:
         self._refusal = self._refusal or (reason, f"{op}{user_line(traceback.walk_stack(None))}")

@@ -9,21 +9,22 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from itertools import repeat
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from compilebackend.cudagraphs.eager.calls import Call
+from compilebackend.cudagraphs.eager.calls import Findings, Invocation, describe_saved
 from compilebackend.cudagraphs.eager.observer import Observer
-from compilebackend.cudagraphs.eager.plans import Plan, describe_saved
 from compilebackend.cudagraphs.eager.tape import find_leaves
-from compilebackend.cudagraphs.eager.trees import Builder, Parts, outline_result
-from compilebackend.cudagraphs.engine import torch_state
-from compilebackend.cudagraphs.engine.facts import Facts
-from compilebackend.cudagraphs.engine.layouts import Layout, version
+from compilebackend.cudagraphs.eager.trees import Assembler, Parts, outline_result
+from compilebackend.cudagraphs.engine.layouts import Geometry
+from compilebackend.cudagraphs.engine.recording import Facts
 from compilebackend.cudagraphs.engine.skips import Reason, Skip, Uncapturable
+from compilebackend.torch_private.gradients import next_node_number, saved_tensor_hooks
+from compilebackend.torch_private.storages import holder_counter, version
 
 
 class _Spy:
@@ -32,34 +33,34 @@ class _Spy:
     def __init__(self, observer: Observer) -> None:
         self.saved: list[tuple[Any, ...]] = []
         self.threads: set[int] = set()
-        self._observer, self._outer = observer, torch_state.saved_tensor_hooks()
+        self._observer, self._outer = observer, saved_tensor_hooks()
 
     def pack(self, tensor: Tensor) -> Any:
         self.saved.append(describe_saved(tensor))
         with self._observer.pause():
             kept = tensor.detach()
-            return self._outer[0](kept) if self._outer else (kept, kept._version)
+            return self._outer[0](kept) if self._outer else (kept, version(kept))
 
     def unpack(self, packed: Any) -> Tensor:
         self.threads.add(threading.get_ident())
         if self._outer:
             return self._outer[1](packed)
-        if packed[0]._version != packed[1]:  # autograd leaves this check to the hooks
+        if version(packed[0]) != packed[1]:  # autograd leaves this check to the hooks
             raise RuntimeError(
                 "a tensor needed for gradient computation has been modified by an inplace operation: "
-                f"it is at version {packed[0]._version} and was saved at version {packed[1]}"
+                f"it is at version {version(packed[0])} and was saved at version {packed[1]}"
             )
         return packed[0]
 
 
-def rehearse(call: Call) -> tuple[Any, Plan | Skip | None]:
+def rehearse(call: Invocation) -> tuple[Any, Findings | Skip | None]:
     """The call's result, and the plan for capturing it or the reason against. None if it used no GPU."""
     observer = Observer(call.tensors, call.parts.scalars, call.device, capturing=False)
     spy = _Spy(observer)
     versions, nodes = list(map(version, call.tensors)), [tensor.grad_fn for tensor in call.tensors]
-    first_node = torch._C._autograd._get_sequence_nr()
+    first_node = next_node_number()
     drawn = _host_generators()
-    with observer.watching(), torch_state.saving_through(spy):
+    with observer.watching(spy):
         result = call.run()
     if not observer.launches:
         return result, None
@@ -75,7 +76,7 @@ def rehearse(call: Call) -> tuple[Any, Plan | Skip | None]:
         if kept := _any_kept(results.tensors, observer):
             gc.collect()  # the reference may only be waiting in a dead cycle
             kept = _any_kept(results.tensors, observer)
-        result = Builder(results.tensors, results.modules).build(outline)
+        result = Assembler(results.tensors, results.modules).build(outline)
         if kept:
             raise Uncapturable(Reason.SIDE_EFFECT, "the function stores a tensor that it also returns")
         results, _ = outline_result(result, observer.made)
@@ -89,7 +90,7 @@ def _host_generators() -> bytes:
     return pickle.dumps((random.getstate(), numpy and numpy.get_state(legacy=False)))
 
 
-def _check_effects(call: Call, observer: Observer, nodes: Sequence[Any]) -> None:
+def _check_effects(call: Invocation, observer: Observer, nodes: Sequence[Any]) -> None:
     if observer.ran_backward:
         raise Uncapturable(Reason.AUTOGRAD, "the function runs a backward itself")
     if not all(tensor.grad_fn is node for tensor, node in zip(call.tensors, nodes)):
@@ -102,13 +103,18 @@ def _check_effects(call: Call, observer: Observer, nodes: Sequence[Any]) -> None
 def _any_kept(results: list[Tensor], observer: Observer) -> bool:
     """A result that is also stored, as by `self.state = out`, has a reference more than a fresh tensor."""
     control = [torch.empty(0, device="cpu")]
-    counts = [sys.getrefcount(tensor) - (tensor._use_count() > 1) for tensor in (*results, *control)]
+    counts = [sys.getrefcount(tensor) - (holder_counter([tensor])() > 1) for tensor in (*results, *control)]
     return any(count > counts[-1] and observer.made(tensor) for tensor, count in zip(results, counts))
 
 
 def _plan(
-    call: Call, observer: Observer, spy: _Spy, results: list[Tensor], versions: list[int], first_node: int
-) -> Plan:
+    call: Invocation,
+    observer: Observer,
+    spy: _Spy,
+    results: list[Tensor],
+    versions: list[int],
+    first_node: int,
+) -> Findings:
     leaves, swap = find_leaves(results, call.tensors, first_node)
     if leaves and any(state.hooks_backward for state in call.states):
         raise Uncapturable(Reason.AUTOGRAD, "a module has backward hooks, or is a DistributedDataParallel")
@@ -137,25 +143,22 @@ def _plan(
     )
     places = {id(tensor): i for i, tensor in reversed(list(enumerate(inputs)))}
     differentiable = tuple(sorted(places[id(leaf)] for leaf in leaves))
-    return Plan(facts, tuple(outside), tuple(bumped), differentiable, tuple(spy.saved), swap, spy.threads)
+    return Findings(facts, tuple(outside), tuple(bumped), differentiable, tuple(spy.saved), swap, spy.threads)
 
 
-def _outside(call: Call, observer: Observer, others: list[Tensor]) -> dict[Callable[[], Any], int]:
+def _outside(call: Invocation, observer: Observer, others: list[Tensor]) -> dict[Callable[[], Any], int]:
     """The CUDA tensors that the function reached by itself, and the version that each had."""
-    found: dict[int, tuple[Tensor, int, bool]] = {}
+    found: dict[int, tuple[Callable[[], Any], int]] = {}
+    # A method, since weak references to tensors would compare their elements as dictionary keys.
+    weakly = lambda tensor: weakref.ref(tensor).__call__
     for storage, seen in observer.cuda_outsiders().items():
         if (tensor := seen.tensor()) is not None:
-            found[id(tensor)] = tensor, seen.version, True
+            found[id(tensor)] = weakly(tensor), seen.version
         else:  # reached through a temporary such as `.data`, so there is nothing to follow: keep it
-            whole = Layout(torch.uint8, (storage.nbytes(),), (1,)).on(storage)
-            found[id(whole)] = whole, version(whole), False
+            whole = Geometry(torch.uint8, (storage.nbytes(),), (1,)).on(storage)
+            found[id(whole)] = repeat(whole).__next__, version(whole)
     given = set(map(id, call.tensors))
     for tensor in others:
         if id(tensor) not in given:
-            found.setdefault(id(tensor), (tensor, version(tensor), True))
-    return {_reference(tensor, weak): before for tensor, before, weak in found.values()}
-
-
-def _reference(tensor: Tensor, weak: bool) -> Callable[[], Any]:
-    # A method, since weak references to tensors would compare their elements as dictionary keys.
-    return weakref.ref(tensor).__call__ if weak else lambda: tensor
+            found.setdefault(id(tensor), (weakly(tensor), version(tensor)))
+    return dict(found.values())

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from compilebackend.cudagraphs.eager.calls import Call
+from compilebackend.cudagraphs.eager.calls import Findings, Invocation, describe_saved
 from compilebackend.cudagraphs.eager.observer import Observer
-from compilebackend.cudagraphs.eager.plans import Plan, describe_saved
 from compilebackend.cudagraphs.eager.tape import Shelf, Tape, find_leaves
-from compilebackend.cudagraphs.eager.trees import Builder, outline_result
-from compilebackend.cudagraphs.engine import torch_state
+from compilebackend.cudagraphs.eager.trees import Assembler, outline_result
 from compilebackend.cudagraphs.engine.recorder import Recorder
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.torch_private.gradients import next_node_number, saved_tensor_hooks
 from compilebackend.torch_private.trees import tree_map_only
 
-_UNSTEADY = "the function does something else than on its last call"
 
-
-def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[Tensor]) -> list[Any]:
+def stage(
+    call: Invocation, plan: Findings, recorder: Recorder, current: int, args: list[Tensor]
+) -> list[Any]:
     """Runs during the capture. Returns the result's tensors, its outline, the tape, and what that saved.
 
     `current` is the caller's device, which is what "cuda" means to the function.
@@ -32,14 +31,17 @@ def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[T
     # The real leaves belong to the caller's stream, which the captured backward may not touch.
     fresh = {*plan.differentiable, *(i for i in range(arguments) if call.tensors[i].requires_grad)}
     inputs = [arg.detach().requires_grad_() if i in fresh else arg for i, arg in enumerate(args)]
-    builder = Builder(inputs, call.parts.modules)
+    builder = Assembler(inputs, call.parts.modules)
     positional, keywords = builder.build(call.key[0]), builder.build(call.key[1]) if call.key[1] else {}
     observer = Observer(inputs, builder.scalars, call.device, capturing=True)
     shelf = Shelf(observer)
-    first_node = torch._C._autograd._get_sequence_nr()
+    first_node = next_node_number()
     stand_ins = {id(args[i]): inputs[i] for i in fresh if i >= arguments}
-    substituted = _substituted(call, plan, stand_ins)
-    with torch.cuda.device(current), observer.watching(), torch_state.saving_through(shelf), substituted:
+    with torch.cuda.device(current), observer.watching(shelf), contextlib.ExitStack() as stack:
+        if stand_ins:
+            stack.enter_context(_Substitute(stand_ins))
+        for state in call.states if plan.swap else ():
+            stack.enter_context(state.substituted(stand_ins))
         result = call.function(*positional, **keywords)
     results, outline = outline_result(result, observer.made)
     leaves, _ = find_leaves(results.tensors, inputs, first_node)
@@ -52,8 +54,8 @@ def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[T
         or not written <= plan.facts.mutated
         or observer.cuda_outsiders()
     ):
-        raise Uncapturable(Reason.SIDE_EFFECT, _UNSTEADY)
-    if torch_state.saved_tensor_hooks() is not None and tuple(map(describe_saved, saved)) != plan.saved:
+        raise Uncapturable(Reason.SIDE_EFFECT, "the function does something else than on its last call")
+    if saved_tensor_hooks() is not None and tuple(map(describe_saved, saved)) != plan.saved:
         raise Uncapturable(Reason.AUTOGRAD, "under saved-tensor hooks, a capture would save other tensors")
     tape = Tape(plan, results.tensors, inputs, shelf, recorder.for_backward()) if leaves else None
     originals = {id(given): arg for given, arg in zip(inputs, args)}
@@ -64,16 +66,6 @@ def stage(call: Call, plan: Plan, recorder: Recorder, current: int, args: list[T
     if not all(id(module) in places for module in results.modules):
         raise Uncapturable(Reason.UNSUPPORTED_VALUE, "a module as a result")
     return [*returned, (outline, [places[id(module)] for module in results.modules]), tape, *saved]
-
-
-@contextlib.contextmanager
-def _substituted(call: Call, plan: Plan, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if stand_ins:
-            stack.enter_context(_Substitute(stand_ins))
-        for state in call.states if plan.swap else ():
-            stack.enter_context(state.substituted(stand_ins))
-        yield
 
 
 class _Substitute(TorchFunctionMode):

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
+from compilebackend.cudagraphs.eager.calls import Findings
 from compilebackend.cudagraphs.eager.observer import Observer
-from compilebackend.cudagraphs.eager.plans import Plan
-from compilebackend.cudagraphs.engine import torch_state
 from compilebackend.cudagraphs.engine.device import get_device
-from compilebackend.cudagraphs.engine.facts import Facts
 from compilebackend.cudagraphs.engine.operators import tensors_in
 from compilebackend.cudagraphs.engine.recorder import Recorder
+from compilebackend.cudagraphs.engine.recording import Facts
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.torch_private.gradients import AccumulateGrad, node_number, saved_tensor_hooks
+from compilebackend.torch_private.storages import version
+from compilebackend.torch_private.switches import kernel_choices
 
 
 def find_leaves(
@@ -36,7 +38,7 @@ def find_leaves(
     while edges:
         node, number, from_python = edges.pop()
         leaf = stops.get((node, number))
-        if leaf is None and isinstance(node, torch._C._functions.AccumulateGrad):
+        if leaf is None and isinstance(node, AccumulateGrad):
             leaf, direct = node.variable, direct or from_python
         if leaf is not None:
             leaves[id(leaf)] = leaf
@@ -51,7 +53,7 @@ def find_leaves(
 
 
 def _check_node(node: Node, python: bool, first_node: int) -> None:
-    if node._sequence_nr() < first_node:
+    if node_number(node) < first_node:
         raise Uncapturable(Reason.AUTOGRAD, "a global or closure tensor has a gradient history")
     if python and (hasattr(node, "run_function") or tensors_in(vars(node))):
         raise Uncapturable(Reason.AUTOGRAD, f"{node.name()} keeps state outside save_for_backward")
@@ -69,7 +71,7 @@ class Shelf:
         assert self._observer is not None
         with self._observer.pause():
             self.tensors.append(tensor.detach())
-        self._versions.append(tensor._version)
+        self._versions.append(version(tensor))
         return len(self.tensors) - 1
 
     def unpack(self, position: int) -> Tensor:
@@ -77,20 +79,20 @@ class Shelf:
 
     def take(self) -> list[Tensor]:
         saved, self.tensors, self._observer = self.tensors, [], None
-        if any(tensor._version != version for tensor, version in zip(saved, self._versions)):
+        if list(map(version, saved)) != self._versions:
             raise Uncapturable(Reason.AUTOGRAD, "a tensor is modified after autograd saved it")
         return saved
 
 
 class Tape:
     def __init__(
-        self, plan: Plan, results: list[Tensor], inputs: list[Tensor], shelf: Shelf, recorder: Recorder
+        self, plan: Findings, results: list[Tensor], inputs: list[Tensor], shelf: Shelf, recorder: Recorder
     ) -> None:
         given = set(map(id, inputs))
         self.outputs = [i for i, t in enumerate(results) if t.grad_fn is not None and id(t) not in given]
         self.roots = [get_gradient_edge(results[i]) for i in self.outputs]
         self.leaves = [get_gradient_edge(inputs[i]) for i in plan.differentiable]
-        self._hooked = torch_state.saved_tensor_hooks() is not None  # which may change the strides
+        self._hooked = saved_tensor_hooks() is not None  # which may change the strides
         self._plan, self._shelf, self._recorder = plan, shelf, recorder
         self._facts = Facts(plan.facts.device, visible=frozenset(range(len(self.leaves))), backward=True)
 
@@ -107,10 +109,7 @@ class Tape:
         for i in on_host:
             args[len(grads) + i] = None
         strided = args if self._hooked else grads
-        key = (
-            *[None if tensor is None else tensor.stride() for tensor in strided],
-            torch_state.kernel_choices(),
-        )
+        key = *[None if tensor is None else tensor.stride() for tensor in strided], kernel_choices()
         facts = self._facts
         if not self._recorder.holds(key):
             self._recorder.warmed_up(key, facts, (), self._plan.backward_threads)
@@ -123,34 +122,29 @@ class Tape:
             return self._run(args, on_host, False)
 
     def _run(self, args: list[Any], on_host: dict[int, Tensor], capturing: bool) -> Sequence[Tensor | None]:
-        roots = [(root, grad) for root, grad in zip(self.roots, args) if grad is not None]
-        if not roots:
-            return [None] * len(self.leaves)
-        observer = Observer(tensors_in(args), list(on_host.values()), self._plan.facts.device, capturing)
-        self._shelf.tensors = [on_host.get(i, arg) for i, arg in enumerate(args[len(self.roots) :])]
-        try:
-            with observer.watching(), torch.autograd.set_multithreading_enabled(False):
-                edges, grads = zip(*roots)
-                results = torch.autograd.grad(edges, self.leaves, grads, retain_graph=True, allow_unused=True)
-        finally:
-            self._shelf.tensors = []
+        observer = Observer(tensors_in(args), list(on_host.values()), self._facts.device, capturing)
+        saved = [on_host.get(i, arg) for i, arg in enumerate(args[len(self.roots) :])]
+        with observer.watching():
+            results = self._grad(self.roots, self.leaves, args, saved, retain_graph=True)
         if capturing:
             observer.check_nothing_kept(tensors_in(results))
         return results
 
     def differentiate(self, roots: Sequence[Any], leaves: Sequence[Any], grads: Any, saved: Any) -> Any:
         """Uncaptured, and with the history that a further derivative needs."""
-        pairs = [(root, grad) for root, grad in zip(roots, grads) if grad is not None]
-        if not pairs:
+        device = get_device(self._facts.device)
+        with device.lock, device.side_stream():
+            return self._grad(roots, leaves, grads, list(saved), create_graph=True)
+
+    def _grad(self, roots: Any, leaves: Any, grads: Any, saved: list[Tensor], **how: bool) -> Any:
+        if not (pairs := [(root, grad) for root, grad in zip(roots, grads) if grad is not None]):
             return [None] * len(leaves)
-        device = get_device(self._plan.facts.device)
-        with device.lock, device.side_stream(), torch.autograd.set_multithreading_enabled(False):
-            self._shelf.tensors = list(saved)
-            try:
-                edges, grads = zip(*pairs)
-                return torch.autograd.grad(edges, leaves, grads, create_graph=True, allow_unused=True)
-            finally:
-                self._shelf.tensors = []
+        (edges, grads), self._shelf.tensors = zip(*pairs), saved
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(edges, leaves, grads, allow_unused=True, **how)
+        finally:
+            self._shelf.tensors = []
 
 
 def _history_of(tensor: Tensor) -> Tensor:

@@ -7,17 +7,18 @@ import functools
 import numbers
 import types
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree
 
 from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.torch_private.storages import view_base
+from compilebackend.torch_private.trees import SUPPORTED_NODES
 
-# An outline is a tuple whose first item is the function that rebuilds it from the whole tuple.
+# An outline is a tuple whose first item is its kind, as `Assembler.build` lists them.
 Outline = tuple[Any, ...]
 
 _DEEPEST = 32  # levels of nesting; anything deeper refers to itself
@@ -58,34 +59,29 @@ class Parts:
         if isinstance(value, Tensor):
             return self._tensor(value)
         if kind in _ATOMS:
-            return _constant, value, kind
+            return "constant", value, kind
         if kind is float:
-            return _float, value.hex()  # tells -0.0 from 0.0, and makes NaN equal itself
+            return "float", value.hex()  # tells -0.0 from 0.0, and makes NaN equal itself
         if depth > _DEEPEST:
             raise Uncapturable(Reason.UNSUPPORTED_VALUE, f"a {kind.__name__} that contains itself")
         if kind is tuple or kind is list:
-            return _sequence, kind, *[self.outline(item, depth + 1) for item in value]
+            return "sequence", kind, *[self.outline(item, depth + 1) for item in value]
         if kind is dict:
-            return _dict, tuple(value), *[self.outline(item, depth + 1) for item in value.values()]
+            return "dict", tuple(value), *[self.outline(item, depth + 1) for item in value.values()]
         if isinstance(value, nn.Module):
             self.modules.append(value)
-            return _module, len(self.modules) - 1
+            return "module", len(self.modules) - 1
         if isinstance(value, _IMMUTABLE):
-            return _constant, value, kind
+            return "constant", value, kind
         if kind is slice:
-            return _call, slice, *[self.outline(end) for end in (value.start, value.stop, value.step)]
+            return "call", slice, *[self.outline(end) for end in (value.start, value.stop, value.step)]
         if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return _call, kind, *[self.outline(item, depth + 1) for item in value]
-        if (node := _pytree.SUPPORTED_NODES.get(kind)) is not None:
+            return "call", kind, *[self.outline(item, depth + 1) for item in value]
+        if (node := SUPPORTED_NODES.get(kind)) is not None:
             children, context = node.flatten_fn(value)
-            return (
-                _registered,
-                kind,
-                self.outline(list(children), depth + 1),
-                self.outline(context, depth + 1),
-            )
+            return "registered", kind, *[self.outline(each, depth + 1) for each in (list(children), context)]
         if _is_record(kind):
-            return _record, kind, self.outline(vars(value), depth + 1)
+            return "record", kind, self.outline(vars(value), depth + 1)
         return self._unsupported(Reason.UNSUPPORTED_VALUE, f"a {kind.__name__}")
 
     def _tensor(self, tensor: Tensor) -> Outline:
@@ -95,23 +91,28 @@ class Parts:
             if not tensor.is_cpu or tensor.dim() or tensor.requires_grad:
                 return self._unsupported(Reason.HOST_WORK, f"a tensor on {tensor.device}")
             self.scalars.append(tensor)
-            return _scalar, tensor.dtype, self.outline(tensor.item())
-        if self._bases and id(base := tensor._base) in self._bases and tensor.grad_fn is not None:
+            return "scalar", tensor.dtype, self.outline(tensor.item())
+        if (
+            self._bases
+            and (base := view_base(tensor)) is not tensor
+            and id(base) in self._bases
+            and tensor.grad_fn
+        ):
             if (base.dtype, base.is_conj()) != (tensor.dtype, tensor.is_conj()):
                 return self._unsupported(
                     Reason.AUTOGRAD, "two results read the same memory as different types"
                 )
             shift = tensor.storage_offset() - base.storage_offset()
-            return _view, self._tensor(base), tensor.shape, tensor.stride(), shift
+            return "view", self._tensor(base), tensor.shape, tensor.stride(), shift
         place = self._places.setdefault(id(tensor), len(self.tensors))
         if place == len(self.tensors):
             self.tensors.append(tensor)
         flags = tensor.get_device(), tensor.requires_grad, tensor.is_conj(), tensor.is_neg()
-        return _tensor, place, tensor.shape, tensor.stride(), tensor.dtype, flags
+        return "tensor", place, tensor.shape, tensor.stride(), tensor.dtype, flags
 
     def _unsupported(self, reason: Reason, detail: str) -> Outline:
         self._problem = self._problem or (reason, detail)
-        return _constant, None, None
+        return "constant", None, None
 
 
 def outline_result(result: Any, made: Callable[[Tensor], bool]) -> tuple[Parts, Outline]:
@@ -119,7 +120,7 @@ def outline_result(result: Any, made: Callable[[Tensor], bool]) -> tuple[Parts, 
     parts = Parts()
     outline = parts.outline(result)
     differentiable = [tensor for tensor in parts.tensors if tensor.grad_fn is not None and made(tensor)]
-    owners = Counter(id(tensor if tensor._base is None else tensor._base) for tensor in differentiable)
+    owners = Counter(id(view_base(tensor)) for tensor in differentiable)
     if bases := {owner for owner, count in owners.items() if count > 1}:
         parts = Parts(bases)
         outline = parts.outline(result)
@@ -136,7 +137,7 @@ def _is_record(kind: type) -> bool:
     return kind.__new__ is object.__new__ and bool(kind.__dictoffset__) and not slots
 
 
-class Builder:
+class Assembler:
     __slots__ = ("modules", "scalars", "tensors")
 
     def __init__(self, tensors: Sequence[Tensor], modules: Sequence[nn.Module]) -> None:
@@ -144,53 +145,27 @@ class Builder:
         self.scalars: list[Tensor] = []
 
     def build(self, outline: Outline) -> Any:
-        return outline[0](self, outline)
-
-
-def _constant(_builder: Builder, outline: Outline) -> Hashable:
-    return outline[1]
-
-
-def _float(_builder: Builder, outline: Outline) -> float:
-    return float.fromhex(outline[1])
-
-
-def _tensor(builder: Builder, outline: Outline) -> Tensor:
-    return builder.tensors[outline[1]]
-
-
-def _view(builder: Builder, outline: Outline) -> Tensor:
-    base = builder.build(outline[1])
-    return base.as_strided(outline[2], outline[3], base.storage_offset() + outline[4])
-
-
-def _scalar(builder: Builder, outline: Outline) -> Tensor:
-    builder.scalars.append(torch.tensor(builder.build(outline[2]), dtype=outline[1], device="cpu"))
-    return builder.scalars[-1]
-
-
-def _module(builder: Builder, outline: Outline) -> nn.Module:
-    return builder.modules[outline[1]]
-
-
-def _sequence(builder: Builder, outline: Outline) -> Any:
-    return outline[1](map(builder.build, outline[2:]))
-
-
-def _dict(builder: Builder, outline: Outline) -> dict[Any, Any]:
-    return dict(zip(outline[1], map(builder.build, outline[2:])))
-
-
-def _call(builder: Builder, outline: Outline) -> Any:
-    make: Callable[..., Any] = outline[1]
-    return make(*map(builder.build, outline[2:]))
-
-
-def _registered(builder: Builder, outline: Outline) -> Any:
-    return _pytree.SUPPORTED_NODES[outline[1]].unflatten_fn(*map(builder.build, outline[2:]))
-
-
-def _record(builder: Builder, outline: Outline) -> Any:
-    record = outline[1].__new__(outline[1])
-    vars(record).update(builder.build(outline[2]))
-    return record
+        kind, first = outline[0], outline[1]
+        if kind == "tensor":
+            return self.tensors[first]
+        if kind == "sequence":
+            return first(map(self.build, outline[2:]))
+        if kind == "constant":
+            return first
+        if kind == "dict":
+            return dict(zip(first, map(self.build, outline[2:])))
+        if kind == "float":
+            return float.fromhex(first)
+        if kind == "module":
+            return self.modules[first]
+        if kind == "view":
+            base = self.build(first)
+            return base.as_strided(outline[2], outline[3], base.storage_offset() + outline[4])
+        if kind == "scalar":
+            self.scalars.append(torch.tensor(self.build(outline[2]), dtype=first, device="cpu"))
+            return self.scalars[-1]
+        if kind == "record":
+            vars(record := first.__new__(first)).update(self.build(outline[2]))
+            return record
+        make = SUPPORTED_NODES[first].unflatten_fn if kind == "registered" else first  # or a "call"
+        return make(*map(self.build, outline[2:]))

@@ -31,7 +31,7 @@ _IMPLICIT = ("__call__", "__getattr__", "__getitem__", "__iter__", "__enter__", 
 _BUILT_IN = frozenset(vars(nn.Module()))  # a module's tables of members and hooks, and its mode
 _INSTALLED = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parent)),
+    *(f"{Path(file).parent}/" for file in (torch.__file__, Path(__file__).parents[1])),
 )
 
 

@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import gc
 import threading
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import Any
 
 import torch
 
-from compilebackend.cudagraphs.engine.capture_stream import CaptureStream
 from compilebackend.cudagraphs.engine.pools import Pool
+from compilebackend.torch_private import cuda
 
 # Pools for recordings that lease their results: one for a training step, one for a second set of live
 # activations, and a spare. One more pool serves those that leave nothing behind, and is never busy.
 LEASE_POOLS = 3
 _SCRATCH = LEASE_POOLS
-
-
-class Tenant(Protocol):
-    def evict(self, pool: Pool) -> None: ...
 
 
 class Device:
@@ -32,13 +29,37 @@ class Device:
         self.index = index
         self.lock = threading.RLock()
         self.capturing = False  # autograd may run another thread's backward on the capturing thread
-        self.tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self.tenants: weakref.WeakSet[Any] = weakref.WeakSet()  # recorders, which can `evict` a pool
         self.doomed: list[object] = []  # graphs dropped during a capture, which destroying them would break
         self._pools: weakref.WeakValueDictionary[int, Pool] = weakref.WeakValueDictionary()
-        self.side_stream = CaptureStream(index).entered
+        # Torch keeps a cuBLAS workspace for each stream, and graphs point into it: the user's too. So cb
+        # captures on a stream that nobody else can get, and never frees the workspace of another.
+        self._side = cuda.unshared_stream(index)
+        self._workspaces: torch.cuda.MemPool | None = None
         self.stream = torch.cuda.current_stream(index)  # of the last replay
         self._handle = self.stream.cuda_stream
         self._broken: list[torch.cuda.CUDAGraph] = []
+
+    @contextlib.contextmanager
+    def side_stream(self) -> Iterator[None]:
+        """Runs the body on the capture stream, in order with the caller's.
+
+        Anybody may free that stream's workspace at any time, which a graph has to survive.
+        """
+        caller = torch.cuda.current_stream(self.index)
+        self._side.wait_stream(caller)
+        with torch.cuda.device(self.index), torch.cuda.stream(self._side):
+            try:
+                if cuda.clear_workspace is None:  # it comes from a pool that holds nothing else, for ever
+                    self._workspaces = self._workspaces or torch.cuda.MemPool()
+                    with torch.cuda.use_mem_pool(self._workspaces):
+                        square = torch.empty(16, 16, dtype=torch.float32, device="cuda")
+                        torch.addmm(square[0], square, square.mm(square))  # cuBLASLt may have its own
+                yield
+            finally:
+                if cuda.clear_workspace is not None:  # so the next capture takes one from its own pool
+                    cuda.clear_workspace(ctypes.c_void_p(self._side.cuda_stream))
+                caller.wait_stream(self._side)
 
     def take_turn(self, pool: Pool) -> bool:
         """Orders the current stream after all earlier uses of `pool`. False if that is impossible now.
@@ -47,7 +68,7 @@ class Device:
         """
         if self.capturing:
             return False
-        if torch._C._cuda_getCurrentRawStream(self.index) != self._handle:
+        if cuda.stream_handle(self.index) != self._handle:
             if not self._wait_for(self.stream):
                 return False
             self.stream = torch.cuda.current_stream(self.index)
@@ -93,7 +114,8 @@ class Device:
     def capture(self, pool: Pool) -> Iterator[torch.cuda.CUDAGraph]:
         """Captures the body into `pool`. However it ends, the stream and the allocator are restored."""
         self.doomed.clear()
-        self._free_cache_if_short()
+        if self._cached() > torch.cuda.mem_get_info(self.index)[0]:
+            torch.cuda.empty_cache()  # a pool cannot use what warm-up left, and a capture cannot free it
         reserved = torch.cuda.memory_reserved(self.index)
         collecting = gc.isenabled()
         gc.disable()  # collecting somebody's old graph would invalidate the capture
@@ -122,31 +144,18 @@ class Device:
     def _cached(self) -> int:
         return torch.cuda.memory_reserved(self.index) - torch.cuda.memory_allocated(self.index)
 
-    def _free_cache_if_short(self) -> None:
-        """A pool cannot use the blocks that warm-up left in the cache, and a capture cannot free them."""
-        if self._cached() > torch.cuda.mem_get_info(self.index)[0]:
-            torch.cuda.empty_cache()
-
     def _end(self, graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
         try:
             _end(graph)
-        except RuntimeError:
-            self._recover(graph, pool)
+        except RuntimeError:  # CUDA has invalidated the capture
+            if cuda.abandon_capture(self.index, pool.handle):
+                self._broken.append(graph)  # the pinned allocator still points at it, and at the pool
+                self.close(pool)
+                _end(_begin(Pool()))  # takes the random generator out of capture mode
+            elif pool.anchor is None:
+                self.close(pool)
             raise
         pool.anchor = pool.anchor or graph
-
-    def _recover(self, graph: torch.cuda.CUDAGraph, pool: Pool) -> None:
-        """Undoes what torch leaves behind when CUDA invalidates a capture."""
-        try:
-            torch._C._cuda_endAllocateToPool(self.index, pool.handle)
-        except RuntimeError:  # this torch has cleaned up by itself
-            if pool.anchor is None:
-                self.close(pool)
-            return
-        torch._C._cuda_releasePool(self.index, pool.handle)
-        self._broken.append(graph)  # the pinned allocator still points at it, and at the pool
-        self.close(pool)
-        _end(_begin(Pool()))  # takes the random generator out of capture mode
 
 
 def _begin(pool: Pool) -> torch.cuda.CUDAGraph:

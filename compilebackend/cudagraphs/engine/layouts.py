@@ -7,9 +7,11 @@ import dataclasses
 import torch
 from torch import Tensor, UntypedStorage
 
+from compilebackend.torch_private.storages import borrow_storage, set_lazy_flags
+
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Geometry:
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -18,16 +20,15 @@ class Layout:
     negative: bool = False
 
     @staticmethod
-    def of(tensor: Tensor) -> Layout:
+    def of(tensor: Tensor) -> Geometry:
         place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        return Layout(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+        return Geometry(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
 
     def on(self, storage: UntypedStorage, shift: int = 0) -> Tensor:
         """A tensor with this layout, `shift` bytes further into `storage`."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset + shift // self.dtype.itemsize, self.shape, self.strides)
-        torch._C._set_conj(tensor, self.conjugate)
-        torch._C._set_neg(tensor, self.negative)
+        set_lazy_flags(tensor, self.conjugate, self.negative)
         return tensor
 
 
@@ -56,14 +57,6 @@ def is_plain(tensor: Tensor) -> bool:
     return ordinary and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def borrow_storage(storage: UntypedStorage) -> UntypedStorage:
-    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
-
-
 def borrow(tensor: Tensor) -> Tensor:
     """The same bytes, without keeping them allocated."""
-    return Layout.of(tensor).on(borrow_storage(tensor.untyped_storage()))
+    return Geometry.of(tensor).on(borrow_storage(tensor.untyped_storage()))

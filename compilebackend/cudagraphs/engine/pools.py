@@ -8,22 +8,19 @@ replays only while every live lease of its pool is one that its capture spared.
 
 from __future__ import annotations
 
-import itertools
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from compilebackend.cudagraphs.engine.layouts import Layout, borrow_storage
-from compilebackend.program import readers
-
-_serials = itertools.count()
+from compilebackend.cudagraphs.engine.layouts import Geometry
+from compilebackend.torch_private import readers
+from compilebackend.torch_private.storages import borrow_storage, holder_counter
 
 
 def is_leased(storage: UntypedStorage) -> bool:
-    return hasattr(storage, "_cb_anchor")
+    return hasattr(storage, "cb_anchor")
 
 
 class Lease:
@@ -31,35 +28,31 @@ class Lease:
 
     def __init__(self, originals: Sequence[Tensor], pool: Pool) -> None:
         readers.listen()
-        self.serial = next(_serials)
         # While these are held, the allocator places later captures around them.
         self.blocks: set[UntypedStorage] | None = {tensor.untyped_storage() for tensor in originals}
         self.tensors = _lend(originals, pool)
-        self._objects = (*self.tensors, *{tensor.untyped_storage() for tensor in self.tensors})
-        self._storages = [storage._cdata for storage in self._objects[len(self.tensors) :]]
+        self._storages = tuple({tensor.untyped_storage() for tensor in self.tensors})
+        self._objects, self._holders = (
+            self.tensors + self._storages,
+            holder_counter(self.tensors, self._storages),
+        )
         self._idle = self._references()
 
     def _references(self) -> int:
-        """Python references, autograd's saved variables, and views."""
-        return (
-            sum(map(sys.getrefcount, self._objects))
-            + sum(map(Tensor._use_count, self.tensors))
-            + sum(map(torch._C._storage_Use_Count, self._storages))
-        )
+        return sum(map(sys.getrefcount, self._objects)) + self._holders()
 
     def is_live(self) -> bool:
         return self._references() != self._idle
 
     def take_readers(self) -> list[torch.cuda.Stream]:
-        storages: Any = self._objects[len(self.tensors) :]
-        return [s for storage in filter(readers.has_readers, storages) for s in readers.take_readers(storage)]
+        return [s for each in filter(readers.has_readers, self._storages) for s in readers.take_readers(each)]
 
 
 def _lend(originals: Sequence[Tensor], pool: Pool) -> tuple[Tensor, ...]:
     storages = {original: borrow_storage(original) for original in {t.untyped_storage() for t in originals}}
     for storage in storages.values():
-        storage._cb_anchor = pool.anchor  # a backward may come after the function was dropped
-    return tuple(Layout.of(tensor).on(storages[tensor.untyped_storage()]) for tensor in originals)
+        storage.cb_anchor = pool.anchor  # a backward may come after the function was dropped
+    return tuple(Geometry.of(tensor).on(storages[tensor.untyped_storage()]) for tensor in originals)
 
 
 class Pool:
@@ -74,9 +67,9 @@ class Pool:
         self.readers: list[torch.cuda.Stream] = []  # where uncaptured work on dead leases may still be queued
         self._holding: list[Lease] = []
 
-    def admits(self, spared: frozenset[int]) -> bool:
+    def admits(self, spared: Collection[Lease]) -> bool:
         """Whether a recording whose capture spared these leases may replay now."""
-        for lease in [lease for lease in self.lent if lease.serial not in spared]:
+        for lease in [lease for lease in self.lent if lease not in spared]:
             if lease.is_live():
                 return False
             self._take_back(lease)
@@ -87,9 +80,9 @@ class Pool:
 
     def can_capture(self) -> bool:
         """A live lease that has given up its blocks cannot be spared."""
-        return self.admits(frozenset(lease.serial for lease in self._holding))
+        return self.admits(self._holding)
 
-    def make_room(self) -> frozenset[int]:
+    def make_room(self) -> frozenset[Lease]:
         """Frees the blocks of dead leases for the next capture, and returns the leases that it will spare."""
         for lease in [lease for lease in self.lent if not lease.is_live()]:
             self._take_back(lease)
@@ -97,7 +90,7 @@ class Pool:
             if lease not in self.lent:
                 lease.blocks = None
         self._holding = list(self.lent)
-        return frozenset(lease.serial for lease in self._holding)
+        return frozenset(self.lent)
 
     def lease(self, originals: Sequence[Tensor]) -> Lease:
         self._holding.append(Lease(originals, self))

@@ -13,15 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilebackend.cudagraphs.engine import costs, placement, torch_state
+from compilebackend.cudagraphs.engine import costs, placement
 from compilebackend.cudagraphs.engine.device import Device, get_device
-from compilebackend.cudagraphs.engine.facts import Facts, Policy
 from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.pools import Pool
-from compilebackend.cudagraphs.engine.recording import Recording
+from compilebackend.cudagraphs.engine.recording import Facts, Recording
 from compilebackend.cudagraphs.engine.skips import Reason, Reporter, Skip, Uncapturable, user_line
+from compilebackend.cudagraphs.engine.transfers import Inputs
 from compilebackend.passes.diagnostics import counters
 from compilebackend.program.program import Boxed
+from compilebackend.settings import Settings
+from compilebackend.torch_private.cuda import is_capturing
+from compilebackend.torch_private.switches import clear_on_reset
 
 PATIENCE = 4  # calls to wait for an input to settle at one address before copying it or giving up
 REMEMBERED = 1024  # signatures without a recording; past this the oldest is forgotten
@@ -33,6 +36,19 @@ _NESTED = Skip(Reason.NESTED)
 
 def calls_to_wait(losses: int) -> int:
     return 0 if losses <= FREE_LOSSES else PATIENCE << losses - FREE_LOSSES
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    weigh: bool  # capture only where it pays
+    strict: bool
+    limit: int  # recordings per function
+    topics: frozenset[str]
+
+    @staticmethod
+    def of(settings: Settings, weigh: bool = True) -> Policy:
+        mode = settings.cudagraphs
+        return Policy(weigh and mode == "auto", mode == "strict", settings.cudagraphs_max, settings.log)
 
 
 @dataclasses.dataclass
@@ -47,6 +63,10 @@ class _History:
     refusal: Skip | None = None  # for good
     postponed: Skip | None = None  # up to the call with the number `until`
     until: int = 0
+
+    def refuse(self, skip: Skip) -> Skip:
+        self.refusal = skip
+        return skip
 
     def postpone(self, skip: Skip, calls: int) -> Skip:
         self.postponed, self.until, self.waits = skip, self.calls + calls, 0
@@ -72,7 +92,7 @@ class Recorder:
     def replay(self, key: Hashable, facts: Facts, function: Boxed, args: list[Any]) -> list[Any] | None:
         """The results, or None if the caller has to run the function itself. Leaves `args` as they are."""
         found: Recording | Skip | None = _NESTED
-        if not torch._C._cuda_isCurrentStreamCapturing():
+        if not is_capturing():
             device = get_device(facts.device)
             with device.lock:
                 for found in self._table.get(key, ()):
@@ -138,7 +158,7 @@ class Recorder:
         if key not in self._histories:
             if len(self._histories) >= REMEMBERED:
                 del self._histories[next(iter(self._histories))]
-            torch_state.clear_on_reset(self)
+            clear_on_reset(self)
             self._histories[key] = _History()
         return self._histories[key]
 
@@ -167,16 +187,13 @@ class Recorder:
         if (pool := device.choose_pool(facts.leases, siblings)) is None:
             return Skip(Reason.POOLS_BUSY)
         if not all(is_plain(arg) for arg in args if isinstance(arg, Tensor)):
-            history.refusal = Skip(Reason.UNSUPPORTED_VALUE, "a subclass, or a sparse or nested tensor")
-            return history.refusal
+            return history.refuse(Skip(Reason.UNSUPPORTED_VALUE, "a subclass, or a sparse or nested tensor"))
         in_place = self._addresses.choose(facts, args)
         if not warm:
             return None
-        placed = placement.Placement(facts, args, in_place)
-        objection = placed.objection()
-        if objection is None and self.policy.weigh:
-            objection = placed.loss(history.copied_out or costs.Copies())
-        if objection or placed.copied_back.size >= costs.LARGE_BYTES:
+        inputs, out = Inputs(args, in_place, facts.mutated), history.copied_out or costs.Copies()
+        objection = placement.objection(facts, args, inputs, out if self.policy.weigh else None)
+        if objection or costs.Copies.of(args[i] for i in inputs.written).size >= costs.LARGE_BYTES:
             history.waits += 1
             if history.waits < PATIENCE:
                 return None
@@ -184,31 +201,23 @@ class Recorder:
                 return history.postpone(objection, history.calls)
         history.waits = 0
         if not device.has_pools():
-            history.refusal = Skip(Reason.ALLOCATOR)
-            return history.refusal
+            return history.refuse(Skip(Reason.ALLOCATOR))
         if not device.take_turn(pool):
             return _NESTED
         try:
-            recording = Recording(function, args, facts, in_place, device, pool)
+            recording = Recording(function, args, facts, inputs, device, pool)
         except Exception as error:  # if it is the function's own, the uncaptured run raises it again
-            history.refusal = _explain(error)
             if isinstance(error, torch.OutOfMemoryError):
                 device.close(pool)  # the uncaptured run needs what the attempt added to the pool
-            return history.refusal
+            return history.refuse(_explain(error))
         if self.policy.weigh and not device.has_room_beside(pool):
             device.close(pool)
-            history.refusal = Skip(Reason.OUT_OF_MEMORY, "too little would be left for uncaptured calls")
-            return history.refusal
-        return self._adopt(key, facts, args, in_place, recording)
-
-    def _adopt(
-        self, key: Hashable, facts: Facts, args: list[Any], in_place: set[int], recording: Recording
-    ) -> Recording:
+            return history.refuse(Skip(Reason.OUT_OF_MEMORY, "too little would be left for uncaptured calls"))
         for i in in_place & facts.static:
             placement.mark_resident(args[i])
         recording.watch(args, functools.partial(_on_death, weakref.ref(self)))
         self._table = {**self._table, key: (*self._table.get(key, ()), recording)}
-        get_device(facts.device).tenants.add(self)
+        device.tenants.add(self)
         counters["captures"] += 1
         self.reporter.log(f"captured, with {len(in_place)} inputs read in place")
         return recording

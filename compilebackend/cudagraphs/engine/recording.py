@@ -2,44 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from compilebackend.cudagraphs.engine.device import Device
-from compilebackend.cudagraphs.engine.facts import Facts
-from compilebackend.cudagraphs.engine.inputs import Inputs
-from compilebackend.cudagraphs.engine.outputs import Outputs
 from compilebackend.cudagraphs.engine.pools import Pool
+from compilebackend.cudagraphs.engine.transfers import Inputs, Outputs
 from compilebackend.passes.diagnostics import counters
 from compilebackend.program.program import Boxed
+from compilebackend.torch_private.cuda import same_addresses
+from compilebackend.torch_private.gradients import set_grad_enabled
 
-_same_addresses: Any = getattr(
-    torch._C, "_tensors_data_ptrs_at_indices_equal", None
-)  # absent from CPU builds
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    """Plain data about a boxed function all of whose work can be captured. Numbers are positions."""
+
+    device: int
+    static: frozenset[int] = frozenset()  # inputs expected to stay where they are, such as parameters
+    mutated: frozenset[int] = frozenset()
+    visible: frozenset[int] = frozenset()  # outputs that the user may keep, which are copied out of the pool
+    leases: bool = False  # there are other outputs: activations, or values for the rest of a program
+    saved: tuple[int, ...] = ()  # those of them that a backward will read
+    backward: bool = False
+    launches: int = 0
+    traffic: int = 0  # a lower bound on the bytes that the launches read and write
 
 
 class Recording:
     """Used under the device's lock. It keeps no argument alive, and no memory but its share of the pool."""
 
     def __init__(
-        self,
-        function: Boxed,
-        args: Sequence[Any],
-        facts: Facts,
-        in_place: Collection[int],
-        device: Device,
-        pool: Pool,
+        self, function: Boxed, args: Sequence[Any], facts: Facts, inputs: Inputs, device: Device, pool: Pool
     ) -> None:
         self.pool, self.replays = pool, 0
-        self._device = device
-        self._spared = pool.make_room()
-        self._inputs = Inputs(args, in_place, facts.mutated)
+        self._device, self._inputs, self._spared = device, inputs, pool.make_room()
         with device.capture(pool) as graph:
-            standing = self._inputs.stand_in(args, device.index)
+            standing = inputs.stand_in(args, device.index)
             results = function(list(standing))
         self._outputs = Outputs(standing, results, facts.visible, pool)
         self._graph = graph
@@ -55,7 +59,7 @@ class Recording:
     def takes(self, args: list[Any]) -> bool:
         """Whether the arguments are where the capture expects them."""
         inputs = self._inputs
-        if inputs.in_place and not _same_addresses(args, inputs.addresses, inputs.in_place):
+        if inputs.in_place and not same_addresses(args, inputs.addresses, inputs.in_place):
             return False
         return not (inputs.may_conflict and inputs.conflict(args))
 
@@ -65,11 +69,11 @@ class Recording:
 
     def replay(self, args: list[Any]) -> list[Any]:
         if torch.is_grad_enabled():
-            torch._C._set_grad_enabled(False)  # a tenth of the cost of `no_grad`
+            set_grad_enabled(False)
             try:
                 return self.replay(args)
             finally:
-                torch._C._set_grad_enabled(True)
+                set_grad_enabled(True)
         inputs, outputs = self._inputs, self._outputs
         inputs.load(args)
         self._graph.replay()

@@ -13,7 +13,7 @@ import torch
 
 from compilebackend.passes import diagnostics
 
-_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[1]))
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (Path(torch.__file__).parent, Path(__file__).parents[2]))
 
 
 class Reason(enum.Enum):

@@ -29,4 +29,5 @@ def test_a_row_whose_keys_are_all_masked_gives_zeros():
 
 def test_long_sequences_stay_with_the_library():
     attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v) * 2
-    assert all("flash" in str(call.target) for call in calls(check(attend, *operands(keys=200), **CLOSE)))
+    found = calls(check(attend, *operands(keys=200), **CLOSE))
+    assert ["flash" in str(call.target) for call in found] == [True, True]  # forward and backward

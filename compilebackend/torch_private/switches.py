@@ -1,10 +1,12 @@
-"""The global switches of torch that a recording freezes, and the hook into `torch.compiler.reset()`."""
+"""The global switches of torch that a CUDA graph freezes, and the hook into `torch.compiler.reset()`.
+
+Every replay reads them, and their public properties take several times as long.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch._dynamo import eval_frame
@@ -52,38 +54,14 @@ def transformed() -> bool:
     )
 
 
-def saved_tensor_hooks() -> tuple[Any, Any] | None:
-    """The pack and unpack functions in force, as under activation checkpointing."""
-    return _C._autograd._top_saved_tensors_default_hooks(True)
-
-
-def saving_through(hooks: Any) -> contextlib.AbstractContextManager[Any]:
-    """Has autograd save through `hooks.pack` and `hooks.unpack`."""
-    if not torch.is_grad_enabled():
-        return contextlib.nullcontext()
-    return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
-
-
-class Clearable(Protocol):
-    def clear(self) -> None: ...
-
-
-class _ResetListener:
-    """Dynamo calls `reset` on each backend it has seen, and then forgets it."""
-
-    def __init__(self) -> None:
-        self.clients: weakref.WeakSet[Clearable] = weakref.WeakSet()
+class _ResetListener(weakref.WeakSet):
+    """Dynamo calls `reset` on each backend it has seen, and then forgets it. It offers no other hook."""
 
     def reset(self) -> None:
-        for client in list(self.clients):
+        for client in list(self):
             client.clear()
-        self.clients.clear()
 
 
-_listener = _ResetListener()
-
-
-def clear_on_reset(client: Clearable) -> None:
-    """Has the next `torch.compiler.reset()` clear `client`."""
-    _listener.clients.add(client)
-    eval_frame.cached_backends[id(_listener)] = _listener
+def clear_on_reset(client: Any) -> None:
+    """Has the next `torch.compiler.reset()` call `client.clear()`."""
+    eval_frame.cached_backends.setdefault(id(_ResetListener), _ResetListener()).add(client)

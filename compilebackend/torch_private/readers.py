@@ -1,6 +1,7 @@
 """The side streams that still read a tensor, as the user declared with `Tensor.record_stream`.
 
-Torch tells only its allocator. cb reuses memory without going through that, so it listens too.
+Torch tells only its allocator. cb reuses memory without going through that, so it listens too,
+with a kernel for the whole process: the call may come from any code that holds one of cb's results.
 """
 
 from __future__ import annotations
