@@ -31,7 +31,7 @@ def build(kernels: Sequence[Kernel], device: torch.device, autotune: bool = Fals
         if key in found or key in recipes:
             continue
         if (stored := memo.get("kernel", key)) is not None:
-            found[key] = dataclasses.replace(stored, device=index)
+            found[key] = stored if stored.device == index else dataclasses.replace(stored, device=index)
         else:
             recipes[key] = recipe_for(kernel, gpu, choice)
     for key, artifact in zip(recipes, compile_all(list(recipes.values()), index)):
