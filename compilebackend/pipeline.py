@@ -17,6 +17,7 @@ from compilebackend.frontend import recovery
 from compilebackend.passes.diagnostics import counters, log, timed, warn_once
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
+from compilebackend.passes.libraries.routines import build_routines
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
 from compilebackend.passes.regions import Region, Role
@@ -65,6 +66,9 @@ def compile_region(region: Region, settings: Settings) -> Compiled:
         stages = lower_region(region, settings, options_for(settings), dump)
         with timed("schedule"):
             graph, refusals = schedule(stages, devices.targets(settings))
+        with timed("build"):
+            graph = build_routines(graph)
+        with timed("schedule"):
             capture = plan_capture(graph, region, settings)
             graph = capture.graph if capture else graph
         dump.scheduled(graph, refusals)

@@ -136,21 +136,26 @@ def _write_reproducer(
     return script
 
 
-def _holders(stages: Graph[Stage]) -> dict[Buffer, list[tuple[Node, Strided]]]:
+def _holders(stages: Graph[Stage], graph: Graph[Kernel]) -> dict[Buffer, list[tuple[Node, Strided]]]:
     """The nodes whose values each buffer holds, also as a copy in another layout."""
     found: dict[Buffer, list[tuple[Node, Strided]]] = defaultdict(list)
     named: dict[Array, Node] = {}
     for node, array in stages.sources.items():
         if isinstance(array, Array):
             named.setdefault(array, node)
+            array = dataclasses.replace(array, buffer=graph.successor(array.buffer))
             if not is_view(node) and node.op == "call_function" and array.layout() is not None:
                 found[array.buffer].append((node, Strided(array)))
     for stage in stages.steps:
-        if isinstance(stage, Stage) and stage.defines and stage.buffer not in found:
+        if (
+            isinstance(stage, Stage)
+            and stage.defines
+            and (buffer := graph.successor(stage.buffer)) not in found
+        ):
             read = stage.value
             copies = read.op == "read" and not read.children and read.buffer.dtype == stage.buffer.dtype
             if copies and (source := named.get(Array(read.buffer, stage.buffer.shape, read.indices))):
-                found[stage.buffer].append((source, Strided(Array.of(stage.buffer))))
+                found[buffer].append((source, Strided(Array.of(buffer))))
     return found
 
 
@@ -160,7 +165,7 @@ class _Planner:
     def __init__(self, stages: Graph[Stage], graph: Graph[Kernel], checker: _Checker) -> None:
         self.sources, self.graph, self.checker = stages.sources, graph, checker
         self.order = {node: position for position, node in enumerate(stages.sources)}
-        self.holders = _holders(stages)
+        self.holders = _holders(stages, graph)
         self.known: set[Node] = set()
         self.steps: list[Kernel | Call] = []
 

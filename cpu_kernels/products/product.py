@@ -34,7 +34,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import Size, Symbol
 from compilebackend.passes.ir.steps import Call, Strided
-from compilebackend.passes.schedule.epilogues import Absorbing
+from compilebackend.passes.libraries.routines import Absorbing
 
 MAX_PLANS = 64  # kept for each product: one for each set of sizes and number of threads
 
@@ -47,12 +47,6 @@ class Result(NamedTuple):
     dtype: torch.dtype
 
 
-class Epilogue(NamedTuple):
-    artifact: Artifact
-    # Each is a position among the call's tensors and then its results, or a symbol.
-    arguments: tuple[int | Symbol, ...]
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product(Absorbing):
     """Takes `a`, `b`, the epilogue's operands and the values of `symbols`. The sums are its first result."""
@@ -60,25 +54,26 @@ class Product(Absorbing):
     name: str
     dtype: torch.dtype
     tile: Tile
-    routine: Artifact
     problem: Problem
     results: tuple[Result, ...]
     tensors: int = 2
-    epilogue: Epilogue | None = None
+    epilogue: Kernel | None = None  # until it is built
+    slots: tuple[int | Symbol, ...] = ()  # its arguments: positions among the tensors and results, or symbols
+    code: tuple[Artifact, ...] = ()  # once it is built: of the routine, and of any epilogue
 
-    @staticmethod
-    def of(name: str, dtype: torch.dtype, tile: Tile, problem: Problem, result: Result) -> Product:
-        return Product(name, dtype, tile, routine(dtype, tile), problem, (result,))
+    def built(self) -> Product:
+        code = routine(self.dtype, self.tile), *(build_as_given([self.epilogue]) if self.epilogue else ())
+        return dataclasses.replace(self, epilogue=None, code=code)
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
         found = [s for size in words((self.problem, self.results)) for s in sizes.symbols(size)]
-        found += [s for s in (self.epilogue.arguments if self.epilogue else ()) if isinstance(s, Symbol)]
+        found += [s for s in self.slots if isinstance(s, Symbol)]
         return [symbol for symbol in dict.fromkeys(found) if symbol not in epilogue.BOUNDS]
 
     @property
     def source(self) -> str:
-        return self.epilogue.artifact.source if self.epilogue else ""
+        return "".join(each.source for each in self.code[1:])
 
     def arguments(self, tensors: Sequence[Strided]) -> tuple[Any, ...]:
         return (*tensors, *(sizes.symbol(*symbol) for symbol in self.symbols))
@@ -94,8 +89,8 @@ class Product(Absorbing):
             return None
         results = [sums, *nest.writes]
         fitting = (n for n, s in enumerate(nest.stores) if s.index is index and s.buffer.dtype == sums.dtype)
-        if alone and (heir := next(fitting, None)) is not None:
-            rectangle, results[0] = epilogue.in_place(rectangle, heir, sums), results.pop(heir + 1)
+        if alone and (position := next(fitting, None)) is not None:
+            rectangle, results[0] = epilogue.in_place(rectangle, position, sums), results.pop(position + 1)
         kernel = Kernel((rectangle,))
         if len(kernel.pointers) + len(kernel.symbols) >= MAX_EPILOGUE_ARGUMENTS:
             return None
@@ -107,7 +102,8 @@ class Product(Absorbing):
             name=f"{self.name}_{kernel.name.removeprefix('cb_')}",
             results=tuple(Result(each.shape, each.strides, each.dtype) for each in results),
             tensors=self.tensors + len(operands),
-            epilogue=Epilogue(build_as_given([kernel])[0], (*pointers, *kernel.symbols)),
+            epilogue=kernel,
+            slots=(*pointers, *kernel.symbols),
         )
         args = merged.arguments([*call.args[: self.tensors], *map(_whole_storage, operands)])
         return Call(merged, args, {}, results if len(results) > 1 else results[0], call.origin)
@@ -115,7 +111,7 @@ class Product(Absorbing):
     def load(self) -> Callable[..., Any]:
         tensors, count = self.tensors, len(self.symbols)
         run = self._run().load()
-        finish = runs.entry_points(self.epilogue.artifact.code, False)[0] if self.epilogue else 0
+        finish = runs.entry_points(self.code[1].code, False)[0] if self.slots else 0
         plan = functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, finish))
 
         def call(*values: Any) -> Any:
@@ -141,9 +137,9 @@ class Product(Absorbing):
             return 0 if argument in epilogue.BOUNDS else 1 + self.tensors + self.symbols.index(argument)
 
         own = (0, 1, 2, first_result, first_result + len(self.results))
-        arguments = (*own, *map(position, self.epilogue.arguments if self.epilogue else ()))
+        arguments = (*own, *map(position, self.slots))
         kinds = "q" + "t" * self.tensors + "q" * len(self.symbols) + "t" * len(self.results) + "q"
-        return Run((dataclasses.replace(self.routine, name=self.name),), (arguments,), kinds, 0)
+        return Run((dataclasses.replace(self.code[0], name=self.name),), (arguments,), kinds, 0)
 
     def _plan(self, finish: int, threads: int, *numbers: int) -> tuple[Any, ...]:
         known = dict(zip(self.symbols, numbers))
@@ -153,8 +149,7 @@ class Product(Absorbing):
                 return size
             return sum(factor * math.prod(known[s] for s in monomial) for monomial, factor in size.terms)
 
-        problem, layouts = mapped((self.problem, self.results), value)
-        slots = self.epilogue.arguments if self.epilogue else ()
+        (problem, layouts), slots = mapped((self.problem, self.results), value), self.slots
         bounds = tuple(slots.index(bound) if bound in slots else len(slots) for bound in epilogue.BOUNDS)
         blocks = blocking(problem, self.tile, self.dtype.itemsize, threads)
         table = array.array("q", words(Table(problem, blocks, finish, len(slots), bounds)))

@@ -49,7 +49,7 @@ def _measure(onednn: bool) -> Multiplier:
     rows, depth, columns = TRIAL
     problem = Problem(rows, columns, depth, depth, 1, 1, depth, columns)
     result = Result((rows, columns), (columns, 1), torch.float32)
-    own = Product.of("cb_trial", torch.float32, Tile.of(this_host()), problem, result).load()
+    own = Product("cb_trial", torch.float32, Tile.of(this_host()), problem, (result,)).built().load()
     with real_tensors(), torch.autocast("cpu", enabled=False):
         x, weight = (torch.ones(n, depth, dtype=torch.float32, device="cpu") for n in (rows, columns))
         trials = {Multiplier.OWN: lambda: own(x, weight), Multiplier.BLAS: lambda: torch.mm(x, weight.t())}

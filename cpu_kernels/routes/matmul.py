@@ -47,7 +47,7 @@ def run(
 ) -> Array:
     """The sums, in float32."""
     result = Result(tuple(shape), tuple(strides), torch.float32)
-    product = Product.of(name, a.array.dtype, tile(), problem, result)
+    product = Product(name, a.array.dtype, tile(), problem, (result,))
     return cx.call(product, product.arguments([a, b]), Meta(*result, cx.device))
 
 

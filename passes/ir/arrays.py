@@ -12,8 +12,6 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import ZERO, Index, as_index, axes, flatten, recombine, unflatten
 from compilebackend.passes.ir.sizes import Size
 
-Coords = Sequence[Index]
-
 
 def identity(shape: Sequence[Size]) -> tuple[Index, ...]:
     return tuple(var.index for var in axes(shape))

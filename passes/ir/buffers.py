@@ -13,7 +13,8 @@ from compilebackend.passes.ir.sizes import Size, hint, product
 class Buffer:
     """One version of an array. A mutation makes a new Buffer on the same storage.
 
-    Indices count elements of `dtype` from the data pointer of the storage's tensor.
+    Indices count elements of `dtype` from the data pointer of the storage's tensor. Lowering settles the
+    layout while it builds the graph. After that a buffer never changes: see `Renaming`.
     """
 
     name: str

@@ -132,7 +132,7 @@ class Nest:
         return bool(self.overwritten(store))
 
     def rewritten(self, rewriter: Rewriter) -> Nest:
-        rewriter.prepare(root for store in self.stores for root in store.roots)
+        rewriter.extend(self.values)
         return dataclasses.replace(self, stores=tuple(store.rewritten(rewriter) for store in self.stores))
 
     def visited(self, visit: Callable[[Expr], Expr]) -> Nest:

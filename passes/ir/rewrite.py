@@ -49,13 +49,13 @@ class Rewriter:
 
     def __call__(self, value: Expr) -> Expr:
         if value not in self.done:
-            self.prepare([value])
+            self.extend(postorder([value], self.done))
         return self.done[value]
 
-    def prepare(self, roots: Iterable[Expr]) -> None:
-        """Maps several values in one walk."""
+    def extend(self, nodes: Iterable[Expr]) -> None:
+        """Maps values of which each comes after its children."""
         done = self.done
-        for node in postorder([root for root in roots if root not in done], done):
+        for node in nodes:
             if node not in done:
                 done[node] = self._map(node)
 

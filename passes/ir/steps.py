@@ -24,7 +24,7 @@ Work = TypeVar("Work")
 CONTROL_FLOW = ("cond", "scan", "while_loop", "while_loop_stack_output", "invoke_subgraph")
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Stage:
     """`buffer[coords] = value`, at each point of `outer` and, for a scan, of `inner`."""
 
@@ -87,6 +87,10 @@ class Routine(abc.ABC):
         """Of the code that was generated for this call alone."""
         return ""
 
+    def built(self) -> Routine:
+        """With its code compiled. Lowering and scheduling only describe a routine."""
+        return self
+
     @abc.abstractmethod
     def load(self) -> Callable[..., Any]: ...
 
@@ -98,7 +102,7 @@ class Binding(NamedTuple):
     source: str
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     """`results = target(*args, **kwargs)`. Arguments nest in lists, tuples and dicts."""
 
@@ -136,7 +140,7 @@ class Call:
         return {buffer.device for buffer in self.reads + self.produces}
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Graph(Generic[Work]):
     """Steps in an order that can run: Stages and Calls once lowered, Kernels and Calls once scheduled."""
 
@@ -151,10 +155,15 @@ class Graph(Generic[Work]):
     opaque: set[Buffer]  # tensors that kernels cannot read: complex, sparse and the like
     expendable: set[Buffer] = dataclasses.field(default_factory=set)  # inputs that the caller lets go of
     sources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what each FX node was lowered to
+    replaced: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)  # by the passes so far
 
     @property
     def returned(self) -> list[Buffer]:
         return [leaf.array.buffer for leaf in leaves(self.outputs) if isinstance(leaf, Strided)]
+
+    def successor(self, buffer: Buffer) -> Buffer:
+        """What stands in this graph for a buffer of one that it was made from."""
+        return self.successor(self.replaced[buffer]) if buffer in self.replaced else buffer
 
     def with_steps(self, steps: list[Any]) -> Graph[Any]:
         return dataclasses.replace(self, steps=steps)

@@ -10,10 +10,11 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Var, axes, flatten
 from compilebackend.passes.ir.nests import Nest, Store, passes
+from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.schedule.legality import Refusal, Refused
 from compilebackend.passes.schedule.merge import Needed, merge
-from compilebackend.passes.schedule.traffic import touched
+from compilebackend.passes.schedule.traffic import by_columns
 from compilebackend.passes.target import Target
 
 
@@ -24,7 +25,7 @@ def merge_across(
     turn_first = _sums_columns(first)
     columns, rows = (first, second) if turn_first else (second, first)
     fits = (columns.outer_size, columns.inner_size) == (rows.inner_size, rows.outer_size)
-    if not (fits and _sums_columns(columns)) or _by_columns(rows):
+    if not (fits and _sums_columns(columns)) or by_columns(rows):
         raise Refused(Refusal.AXES)
     turned, partials = _turned(columns)
     finish = lambda parts: _finishing(columns, partials, parts)
@@ -37,9 +38,10 @@ def merge_across(
     if (parts := target.partial_groups(nest)) is None:
         raise Refused(Refusal.SIZE)
     parts = rows.parts or parts
+    sized = Renaming()
     for buffer in partials.values():
-        buffer.shape = (parts, *buffer.shape[1:])
-    return dataclasses.replace(nest, parts=parts), finish(parts)
+        sized.change(buffer, shape=(parts, *buffer.shape[1:]))
+    return dataclasses.replace(sized.nest(nest), parts=parts), sized.nest(finish(parts))
 
 
 def _can_wait(tails: Sequence[Nest], nest: Nest) -> bool:
@@ -50,22 +52,11 @@ def _can_wait(tails: Sequence[Nest], nest: Nest) -> bool:
     return all(users[b.memory] == 1 for each in group for b in each.writes if b not in partials)
 
 
-def _by_columns(nest: Nest) -> bool:
-    """Whether more of its bytes are contiguous along an outer axis than along an inner one."""
-    loops = nest.outer + nest.inner
-    balance = 0
-    for load in nest.loads:
-        contiguous = next((var for var in loops if load.index.factor(var) == 1), None)
-        if contiguous is not None:
-            balance += touched(load.buffer, loops, load.index.free) * (-1 if contiguous.inner else 1)
-    return balance > 0
-
-
 def _sums_columns(nest: Nest) -> bool:
     if nest.parts or not nest.outer or len(loops := passes(nest)) != 1 or not loops[0].reductions:
         return False
     sums = all(value.attr[0] == "sum" and value.dtype.is_floating_point for value in loops[0].reductions)
-    return sums and _by_columns(nest)
+    return sums and by_columns(nest)
 
 
 def _turned(nest: Nest) -> tuple[Nest, dict[values.Expr, Buffer]]:

@@ -2,41 +2,33 @@
 
 from __future__ import annotations
 
-import abc
+import dataclasses
 from collections import defaultdict
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.nests import Nest, Store
-from compilebackend.passes.ir.steps import Call, Graph, Routine
+from compilebackend.passes.ir.renaming import Renaming
+from compilebackend.passes.ir.steps import Call, Graph
+from compilebackend.passes.libraries.cublas import has_library_epilogues, with_library_epilogue
+from compilebackend.passes.libraries.routines import Absorbing
 from compilebackend.passes.schedule.dependencies import Node, dependencies, prepare_merge
 from compilebackend.passes.schedule.legality import Refused
-from compilebackend.passes.schedule.library_epilogues import has_library_epilogues, with_library_epilogue
-
-
-class Absorbing(Routine):
-    """A routine with one dense result, which can run a nest on each part of that while it is in cache."""
-
-    @abc.abstractmethod
-    def followed_by(self, call: Call, nest: Nest, index: Index, alone: bool) -> Call | None:
-        """One call that does the work of both. The nest reads each element of the result once, at `index`.
-
-        If it is `alone` in reading the result, that may be overwritten.
-        """
 
 
 def attach_epilogues(graph: Graph[Nest]) -> Graph[Nest]:
     if not any(map(_may_absorb, graph.steps)):
         return graph
     nodes = dependencies(graph.steps)
-    uses, absorbed = _Uses(graph, nodes), set()
+    uses, moved, absorbed = _Uses(graph, nodes), Renaming(), set()
     for node in nodes:
         if isinstance(node.step, Nest) and _is_elementwise(node.step) and uses.defines_results(node):
             producers = sorted(filter(lambda each: _may_absorb(each.step), node.before), key=_position)
-            if any(_attach(producer, node, uses) for producer in reversed(producers)):
+            if any(_attach(producer, node, uses, moved) for producer in reversed(producers)):
                 absorbed.add(node)
-    return graph.with_steps([node.step for node in sorted(nodes, key=_position) if node not in absorbed])
+    steps = (node.step for node in sorted(nodes, key=_position) if node not in absorbed)
+    return moved.graph(graph, [moved.nest(step) if isinstance(step, Nest) else step for step in steps])
 
 
 def _position(node: Node) -> int:
@@ -81,7 +73,7 @@ class _Uses:
         return buffer in self.private and self.is_unchanged(buffer) and unread
 
 
-def _attach(producer: Node, node: Node, uses: _Uses) -> bool:
+def _attach(producer: Node, node: Node, uses: _Uses, moved: Renaming) -> bool:
     call, nest = producer.step, node.step
     result = call.produces[0]
     if (index := _whole_read(nest, result)) is None:
@@ -90,23 +82,22 @@ def _attach(producer: Node, node: Node, uses: _Uses) -> bool:
         commit = prepare_merge(producer, node)
     except Refused:
         return False
-    dying = {buffer for buffer in nest.reads if uses.dies_at(buffer, node, producer)}
+    dying = {buffer for buffer in nest.reads if uses.dies_at(buffer, node, producer)} - moved.replaced.keys()
+    merged = None
     if isinstance(call.target, Absorbing):
         merged = call.target.followed_by(call, nest, index, result in dying)
-    else:
-        merged = (
-            with_library_epilogue(call, nest, index, dying) if uses.is_unchanged(nest.writes[0]) else None
-        )
-    if merged is not None:
-        commit()
-        merged.absorbed = (*call.absorbed, *nest.origins)
-        producer.step = merged
-        for buffer in nest.reads:
-            readers = uses.readers[buffer.memory]
-            readers[:] = [producer if each is node else each for each in readers]
-        for buffer in merged.writes:
-            producer.follow(uses.readers[buffer.memory])
-    return merged is not None
+    elif uses.is_unchanged(nest.writes[0]) and (both := with_library_epilogue(call, nest, index, dying)):
+        merged, moved.replaced[nest.writes[0]] = both
+    if merged is None:
+        return False
+    commit()
+    producer.step = dataclasses.replace(merged, absorbed=(*call.absorbed, *nest.origins))
+    for buffer in nest.reads:
+        readers = uses.readers[buffer.memory]
+        readers[:] = [producer if each is node else each for each in readers]
+    for buffer in merged.writes:
+        producer.follow(uses.readers[buffer.memory])
+    return True
 
 
 def _is_elementwise(nest: Nest) -> bool:

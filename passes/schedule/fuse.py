@@ -32,8 +32,8 @@ Attempt = Callable[[Node, Node, Needed], Nest]
 
 
 class _Fuser:
-    def __init__(self, graph: Graph[Nest], targets: Targets, fuel: int | None) -> None:
-        self.targets, self.fuel = targets, fuel
+    def __init__(self, graph: Graph[Nest], targets: Targets) -> None:
+        self.targets = targets
         self.nodes = dependencies(graph.steps)
         self.merged_into: dict[Node, Node] = {}
         self.tails: dict[Node, list[Nest]] = defaultdict(list)  # they run straight after the node
@@ -93,8 +93,6 @@ class _Fuser:
                 break
 
     def _fuse(self, first: Node, second: Node, attempt: Attempt) -> None:
-        if self.fuel is not None and len(self.merged_into) >= self.fuel:
-            raise Refused(Refusal.FUEL)
         commit = prepare_merge(first, second)
 
         def needed(buffer: Buffer) -> bool:
@@ -131,11 +129,8 @@ class _Fuser:
         return [refusal for (first, second), refusal in apart.items() if first is not second]
 
 
-def fuse(
-    graph: Graph[Nest], targets: Targets, fuel: int | None = None
-) -> tuple[Graph[Nest], list[RefusedFusion]]:
-    """`fuel` limits the number of fusions, so that a bad one can be found by bisection."""
-    fuser = _Fuser(graph, targets, fuel)
+def fuse(graph: Graph[Nest], targets: Targets) -> tuple[Graph[Nest], list[RefusedFusion]]:
+    fuser = _Fuser(graph, targets)
     pairs = fuser.candidates()
     fuser.run(pairs, fuser.along)
     fuser.run([pair for pair in pairs if all(fuser.find(node).step.inner for node in pair)], fuser.across)

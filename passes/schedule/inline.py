@@ -11,6 +11,7 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.ops import OPS
+from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.ir.values import Expr, postorder
@@ -38,11 +39,8 @@ class _Use(NamedTuple):
     @property
     def reach(self) -> int:
         """How many different elements it can read."""
-        return (
-            0
-            if self.read.children[len(self.read.args) :]
-            else points(self.stage.outer + self.stage.inner, self.read.free)
-        )
+        gathers = self.read.children[len(self.read.args) :]
+        return 0 if gathers else points(self.stage.outer + self.stage.inner, self.read.free)
 
 
 @dataclasses.dataclass
@@ -69,28 +67,34 @@ def inline(graph: Graph[Stage], targets: Targets) -> Graph[Stage]:
     inlined: dict[Buffer, _Expanded] = {}
     reduced: set[Buffer] = set()
     steps: list[Stage | Call] = []
+    widened = Renaming()
     for step in graph.steps:
         if isinstance(step, Call):
             steps.append(step)
             continue
-        expanded = _expand(step, own[step], inlined, written_at)
+        expanded = _expand(step, own[step], inlined, widened, written_at)
         expanded.stage = without_one_hot_sum(expanded.stage)
         stored = step.buffer in graph.stored
         eligible = step.defines and not expanded.stage.inner and step.buffer not in graph.apart
-        if step.defines and expanded.stage.inner:
-            reduced.add(step.buffer)
         eligible = eligible and not _joins_reductions(expanded.stage, uses[step.buffer], reduced)
         if eligible and _pays(expanded, uses[step.buffer], stored, targets(step.buffer.device)):
             inlined[step.buffer] = expanded
-        elif step.defines and not stored and _is_broadcast(step, uses[step.buffer]):
-            step.buffer.dtype = values.compute_dtype(step.buffer.dtype)  # as exact as if it were inlined
+        elif step.defines and not stored and _is_narrow_broadcast(step, uses[step.buffer]):
+            widened.change(step.buffer, dtype=values.compute_dtype(step.buffer.dtype))  # as exact as inlining
+            expanded.stage = dataclasses.replace(expanded.stage, buffer=widened(step.buffer))
+        if step.defines and expanded.stage.inner:
+            reduced.add(expanded.stage.buffer)
         if stored or step.buffer not in inlined:
             steps.append(expanded.stage)
-    return graph.with_steps(steps)
+    return widened.graph(graph, steps)
 
 
 def _expand(
-    stage: Stage, own: list[Expr], inlined: dict[Buffer, _Expanded], written_at: dict[tuple[Buffer, int], int]
+    stage: Stage,
+    own: list[Expr],
+    inlined: dict[Buffer, _Expanded],
+    widened: Renaming,
+    written_at: dict[tuple[Buffer, int], int],
 ) -> _Expanded:
     result = _Expanded(stage, len(own), math.inf, any(value.op == "check" for value in own))
     origins: list[Origin] = []
@@ -103,10 +107,9 @@ def _expand(
         elif value.op == "read":
             overwritten = written_at.get((value.buffer.memory, value.buffer.version + 1), math.inf)
             result.deadline = min(result.deadline, overwritten)
-    if origins:
-        rewriter = Rewriter(visit=lambda value: _substituted(value, inlined))
-        result.stage = stage.rewritten(rewriter)
-        result.stage.origins = tuple(dict.fromkeys([*origins, *stage.origins]))
+    if origins or any(value.op == "read" and value.buffer in widened.replaced for value in own):
+        stage = stage.rewritten(Rewriter(visit=lambda value: _substituted(widened.value(value), inlined)))
+        result.stage = dataclasses.replace(stage, origins=tuple(dict.fromkeys([*origins, *stage.origins])))
     return result
 
 
@@ -120,8 +123,9 @@ def _substituted(read: Expr, inlined: dict[Buffer, _Expanded]) -> Expr:
     return value if read.mask is None or value.op == "read" else values.where(read.mask, value, 0)
 
 
-def _is_broadcast(stage: Stage, uses: list[_Use]) -> bool:
-    return any(use.evaluations >= BROADCAST_FACTOR * points(stage.outer) for use in uses)
+def _is_narrow_broadcast(stage: Stage, uses: list[_Use]) -> bool:
+    narrow = stage.buffer.dtype in values.NARROW_FLOATS
+    return narrow and any(use.evaluations >= BROADCAST_FACTOR * points(stage.outer) for use in uses)
 
 
 def _joins_reductions(stage: Stage, uses: list[_Use], reduced: set[Buffer]) -> bool:

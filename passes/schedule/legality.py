@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 
 from compilebackend.passes.ir.index import INNER
-from compilebackend.passes.ir.nests import Nest
+from compilebackend.passes.ir.nests import Nest, Store
 from compilebackend.passes.ir.values import Expr
 
 
@@ -19,7 +19,6 @@ class Refusal(enum.Enum):
     SIZE = "the kernel would be too large"
     SPLIT = "the reduction has too few rows to fill the device, so it is split"
     REPEAT = "too much work would be repeated"
-    FUEL = "the fuel ran out"
 
 
 class Refused(Exception):
@@ -27,16 +26,20 @@ class Refused(Exception):
         self.reason = reason
 
 
+def place(access: Expr | Store) -> tuple:
+    """The same for accesses to the same elements, in any version of the memory."""
+    return access.buffer.storage, access.buffer.dtype, access.index
+
+
 def conflicting_loads(nest: Nest) -> set[Expr]:
     """The loads whose result would depend on the order of the nest's points."""
     found = set()
     for store in nest.stores:
-        memory, place = store.buffer.memory, (store.buffer.storage, store.buffer.dtype, store.index)
-        for load in nest.loads:
-            if load.buffer.memory is memory:
-                same = (load.buffer.storage, load.buffer.dtype, load.index) == place
-                if not (same and load.buffer.version < store.buffer.version and nest.writes_once(store)):
-                    found.add(load)
+        memory = store.buffer.memory
+        for load in (load for load in nest.loads if load.buffer.memory is memory):
+            older = load.buffer.version < store.buffer.version
+            if not (older and place(load) == place(store) and nest.writes_once(store)):
+                found.add(load)
     return found
 
 

@@ -11,7 +11,7 @@ from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.nests import Nest, Store, passes
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import Expr
-from compilebackend.passes.schedule.legality import Refusal, Refused, conflicting_loads
+from compilebackend.passes.schedule.legality import Refusal, Refused, conflicting_loads, place
 from compilebackend.passes.schedule.traffic import points, touched
 from compilebackend.passes.schedule.unify import Unified, unify
 from compilebackend.passes.target import Target
@@ -27,11 +27,9 @@ def merge(first: Nest, second: Nest, needed: Needed, target: Target) -> Nest:
     unified = unify(first, second, _anchors(first, second))
     _require_little_repeated(unified, target)
     first, second = unified.first, _forwarded(unified.first, unified.second, needed)
-    stores = [s for s in first.stores if needed(s.buffer) and not _superseded(s, second)] + list(
-        second.stores
-    )
+    kept = [store for store in first.stores if needed(store.buffer) and not _superseded(store, second)]
     origins = tuple(dict.fromkeys(first.origins + second.origins))
-    nest = Nest(first.outer, first.inner, tuple(stores), origins, first.parts or second.parts)
+    nest = Nest(first.outer, first.inner, (*kept, *second.stores), origins, first.parts or second.parts)
     if conflicting_loads(nest):
         raise Refused(Refusal.INDEX)
     if len(nest.reads) + len(nest.writes) > target.max_pointers:
@@ -94,22 +92,18 @@ def _forwarded(first: Nest, second: Nest, needed: Needed) -> Nest:
     if not any(buffer.memory in written for buffer in second.reads):
         return second
     plain = (store for store in first.stores if store.mode == "set" and store.mask is None)
-    stores = {(_identity(store.buffer), store.index): store for store in plain}
+    stores = {(place(store), store.buffer.version): store for store in plain}
 
     def visit(value: Expr) -> Expr:
         if value.op != "load" or value.buffer.memory not in written:
             return value
-        if (store := stores.get((_identity(value.buffer), value.index))) is None:
+        if (store := stores.get((place(value), value.buffer.version))) is None:
             raise Refused(Refusal.INDEX)
         # Readers in other kernels will see the rounded value, and all readers have to agree.
         result = values.rounded(store.value, store.buffer.dtype) if needed(store.buffer) else store.value
         return result if value.mask is None else values.where(value.mask, result, 0)
 
     return second.visited(visit)
-
-
-def _identity(buffer: Buffer) -> tuple:
-    return buffer.storage, buffer.dtype, buffer.version
 
 
 def _superseded(store: Store, second: Nest) -> bool:
@@ -120,7 +114,8 @@ def _superseded(store: Store, second: Nest) -> bool:
         if other.buffer.memory is store.buffer.memory and other.buffer.version != store.buffer.version
     ]
     as_later = lambda other: dataclasses.replace(other, buffer=store.buffer, value=store.value)
-    same_type = lambda other: _identity(other.buffer)[:2] == _identity(store.buffer)[:2]
-    if not all(same_type(other) and as_later(other) == store and other.mask is None for other in later):
+    if not all(
+        place(other) == place(store) and as_later(other) == store and other.mask is None for other in later
+    ):
         raise Refused(Refusal.INDEX)
     return bool(later)

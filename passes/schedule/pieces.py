@@ -14,19 +14,16 @@ from compilebackend.passes.ir.values import Expr, postorder
 
 def write_pieces(graph: Graph[Stage]) -> Graph[Stage]:
     """A stage that selects among its parts would compute all of them at each element."""
-    stages = (step for step in graph.steps if isinstance(step, Stage) and step.defines and not step.inner)
-    computed = {each.buffer for each in stages if each.value.args and each.buffer not in graph.stored}
-    steps: list[Stage | Call] = []
-    for step in graph.steps:
-        whole = isinstance(step, Stage) and step.defines and not step.inner and step.buffer in graph.stored
-        pieces = _pieces(step) if isinstance(step, Stage) and whole else []
-        roots = [piece.value for piece in pieces]
-        if any(value.op == "read" and value.buffer in computed for value in postorder(roots)):
-            graph.flexible.discard(pieces[0].buffer)
-            steps += pieces
-        else:
-            steps.append(step)
-    return graph.with_steps(steps)
+    whole = [step for step in graph.steps if isinstance(step, Stage) and step.defines and not step.inner]
+    computed = {each.buffer for each in whole if each.value.args and each.buffer not in graph.stored}
+    cut: dict[Stage | Call, list[Stage]] = {}
+    for stage in whole:
+        pieces = _pieces(stage) if stage.buffer in graph.stored else []
+        if any(v.op == "read" and v.buffer in computed for v in postorder(each.value for each in pieces)):
+            cut[stage] = pieces
+    steps = [piece for step in graph.steps for piece in cut.get(step, [step])]  # type: ignore[list-item]
+    settled = {pieces[0].buffer for pieces in cut.values()}
+    return dataclasses.replace(graph, steps=steps, flexible=graph.flexible - settled)  # type: ignore[arg-type]
 
 
 def _conditions(value: Expr) -> list[Expr]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 
 from compilebackend.passes.ir import sizes
@@ -27,6 +28,7 @@ def prune(graph: Graph[Stage]) -> Graph[Stage]:
     needed.update(leaf.name for leaf in leaves(graph.outputs) if isinstance(leaf, Variable))
     needed.update(each for each in graph.inputs if isinstance(each, Buffer))  # the caller sees a mutation
     kept: list[Stage | Call] = []
+    stored = set(graph.stored)
     for step in reversed(graph.steps):
         if isinstance(step, Call):
             results = (leaf.name if isinstance(leaf, Variable) else leaf for leaf in leaves(step.results))
@@ -40,7 +42,7 @@ def prune(graph: Graph[Stage]) -> Graph[Stage]:
             if step.buffer.memory not in needed and step.buffer.memory.name not in graph.constants:
                 if checked.issuperset(checks) or id(step.origins[-1]) in checked:
                     continue
-                graph.stored.add(step.buffer.storage)
+                stored.add(step.buffer.storage)
             if checks:
                 checked.update(checks, map(id, step.origins))
             need(step.buffer)
@@ -49,7 +51,7 @@ def prune(graph: Graph[Stage]) -> Graph[Stage]:
         for buffer in reads:
             need(buffer)
         kept.append(step)
-    return graph.with_steps(kept[::-1])
+    return dataclasses.replace(graph, steps=kept[::-1], stored=stored)
 
 
 def _may_raise(call: Call) -> bool:

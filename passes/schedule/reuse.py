@@ -8,12 +8,13 @@ from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest, Store, passes
+from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.steps import Call, Graph
 
 MIN_INHERITED_BYTES = 1 << 18  # asking who else holds an input takes a microsecond at each call
 
 
-def reuse_operands(graph: Graph[Kernel]) -> None:
+def reuse_operands(graph: Graph[Kernel]) -> Graph[Kernel]:
     """Makes such a result a later version of the operand or, if that is an input, makes that its donor."""
     last_use: dict[Buffer, Kernel | Call] = {}
     stores: Counter[Buffer] = Counter()
@@ -31,24 +32,31 @@ def reuse_operands(graph: Graph[Kernel]) -> None:
     owned.difference_update(buffer.memory for buffer in graph.returned)
     mutated = {b.memory for step in graph.steps for b in step.writes if b.version}
 
-    for kernel in (step for step in graph.steps if isinstance(step, Kernel)):
-        readers = Counter(memory for nest in kernel.nests for memory in {b.memory for b in nest.reads})
-        for nest in kernel.nests:
-            dying = [b for b in nest.reads if b in owned and last_use[b] is kernel and readers[b.memory] == 1]
-            for store in nest.stores if dying else ():
-                if store.buffer.base is None and stores[store.buffer] == 1 and store.buffer not in mutated:
-                    _take_over(graph, nest, store, dying)
+    over, steps = Renaming(), []
+    for step in graph.steps:
+        if isinstance(step, Kernel):
+            readers = Counter(memory for nest in step.nests for memory in {b.memory for b in nest.reads})
+            for nest in step.nests:
+                dying = [b for b in nest.reads if b in owned and last_use[b] is step and readers[b] == 1]
+                for store in nest.stores if dying else ():
+                    if (
+                        store.buffer.base is None
+                        and stores[store.buffer] == 1
+                        and store.buffer not in mutated
+                    ):
+                        _take_over(graph, nest, store, dying, over)
+            step = Kernel(tuple(map(over.nest, step.nests)))
+        steps.append(step)
+    return over.graph(graph, steps)
 
 
-def _take_over(graph: Graph[Kernel], nest: Nest, store: Store, dying: list[Buffer]) -> None:
-    fitting = [operand for operand in dying if _can_overwrite(nest, store, operand)]
-    if not fitting:
-        return
-    dying.remove(operand := min(fitting, key=graph.expendable.__contains__))
-    if operand in graph.expendable:
-        store.buffer.donor = operand
-    else:
-        store.buffer.base, store.buffer.version = operand.storage, operand.version + 1
+def _take_over(graph: Graph[Kernel], nest: Nest, store: Store, dying: list[Buffer], over: Renaming) -> None:
+    if fitting := [operand for operand in dying if _can_overwrite(nest, store, operand)]:
+        dying.remove(operand := min(fitting, key=graph.expendable.__contains__))
+        if operand in graph.expendable:
+            over.change(store.buffer, donor=operand)
+        else:
+            over.change(store.buffer, base=over(operand).storage, version=over(operand).version + 1)
 
 
 def _can_overwrite(nest: Nest, store: Store, operand: Buffer) -> bool:

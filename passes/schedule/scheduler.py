@@ -1,4 +1,4 @@
-"""From lowered stages to kernels."""
+"""From lowered stages to kernels. Each pass returns a new graph, and leaves the one it was given as it is."""
 
 from __future__ import annotations
 
@@ -19,17 +19,13 @@ from compilebackend.passes.schedule.split import split_reductions
 from compilebackend.passes.target import Targets
 
 
-def schedule(
-    graph: Graph[Stage], targets: Targets, fuel: int | None = None
-) -> tuple[Graph[Kernel], list[RefusedFusion]]:
+def schedule(graph: Graph[Stage], targets: Targets) -> tuple[Graph[Kernel], list[RefusedFusion]]:
     graph = inline(write_pieces(prune(graph)), targets)
     # Inlining folds constants, which can leave more steps unused.
     nests = to_nests(share_repeated(prune(graph)))
-    nests, refusals = fuse(nests, targets, fuel)
+    nests, refusals = fuse(nests, targets)
     nests = split_reductions(attach_epilogues(nests), targets)
     for step in nests.steps:
         if isinstance(step, Nest):
             verify(step)
-    kernels = pack(nests, targets)
-    reuse_operands(kernels)
-    return kernels, refusals
+    return reuse_operands(pack(nests, targets)), refusals

@@ -10,10 +10,10 @@ import torch
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import INNER
+from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import known_le
 from compilebackend.passes.ir.steps import Call, Graph, Stage
-from compilebackend.passes.ir.values import Expr
 
 
 def without_one_hot_sum(stage: Stage) -> Stage:
@@ -44,26 +44,17 @@ def share_repeated(graph: Graph[Stage]) -> Graph[Stage]:
         elif not step.defines:
             private.add(step.buffer.memory)
     first: dict[Hashable, Buffer] = {}
-    same: dict[Buffer, Buffer] = {}
-
-    def redirected(value: Expr) -> Expr:
-        if value.op != "read" or value.buffer not in same:
-            return value
-        return values.access("read", same[value.buffer], value.indices, value.mask)
-
+    same = Renaming()
     steps: list[Stage | Call] = []
     for step in graph.steps:
         if isinstance(step, Stage):
-            step = step.rewritten(Rewriter(visit=redirected)) if same else step
+            step = step.rewritten(Rewriter(visit=same.value)) if same.replaced else step
             buffer = step.buffer
             if step.defines and buffer not in private:
                 layout = None if buffer in graph.flexible else buffer.strides
                 key = step.value, step.outer, step.inner, buffer.dtype, buffer.device, layout
                 if (earlier := first.setdefault(key, buffer)) is not buffer:
-                    same[buffer] = earlier
-                    if buffer in graph.stored:
-                        buffer.base = earlier
-                        graph.stored.add(earlier)
+                    same.replaced[buffer] = earlier
                     continue
         steps.append(step)
-    return graph.with_steps(steps)
+    return same.graph(graph, steps)

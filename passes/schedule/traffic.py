@@ -34,3 +34,12 @@ def bytes_by_buffer(nest: Nest) -> dict[Buffer, int]:
 
 def bytes_moved(nest: Nest) -> int:
     return sum(bytes_by_buffer(nest).values())
+
+
+def by_columns(nest: Nest) -> bool:
+    """Whether more of the bytes that it loads are contiguous along an outer axis than along an inner one."""
+    loops, balance = nest.outer + nest.inner, 0
+    for load in nest.loads:
+        if contiguous := next((var for var in loops if load.index.factor(var) == 1), None):
+            balance += touched(load.buffer, loops, load.index.free) * (-1 if contiguous.inner else 1)
+    return balance > 0

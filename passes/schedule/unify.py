@@ -121,14 +121,11 @@ def unify(first: Nest, second: Nest, anchors: Iterable[tuple[Index, Index]]) -> 
     if len(loops[1]) > 1 and (first.has("scan") or second.has("scan")):
         raise Refused(Refusal.SCAN)
 
-    moved, repeats = [], []
-    for nest, mapping, absent in zip(nests, mappings, missed):
-        enters = not nest.inner and any(var not in absent for var in loops[1])
-        repeats.append(product(var.extent for var in absent if enters or not var.inner))
-        moved.append((nest, mapping, enters))
+    enters = [not n.inner and any(var not in absent for var in loops[1]) for n, absent in zip(nests, missed)]
+    repeats = [product(v.extent for v in absent if e or not v.inner) for e, absent in zip(enters, missed)]
     if 1 not in repeats or not all(isinstance(count, int) for count in repeats):
         raise Refused(Refusal.AXES)
-    first, second = (_moved(*details, *loops) for details in moved)
+    first, second = (_moved(*details, *loops) for details in zip(nests, mappings, enters))
     return Unified(first, second, (repeats[0], repeats[1]))
 
 
@@ -138,8 +135,6 @@ def _place(digit: _Digit | None, rank: dict[Var, int]) -> tuple[int, int]:
 
 def _moved(nest: Nest, mapping: dict[Var, Index], enters: bool, outer: list[Var], inner: list[Var]) -> Nest:
     nest = nest.over(outer, inner, mapping)
-    if enters:
-        nest = dataclasses.replace(
-            nest, stores=tuple(dataclasses.replace(s, inner=True) for s in nest.stores)
-        )
-    return nest
+    if not enters:
+        return nest
+    return dataclasses.replace(nest, stores=tuple(dataclasses.replace(s, inner=True) for s in nest.stores))

@@ -9,8 +9,7 @@ import warnings
 
 import torch
 
-from tests.opinfo.known import known_difference
-from tests.opinfo.runner import Outcome, Sweep, check_operator, operators
+from tests.opinfo.runner import Sweep, check_operator, operators
 
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "uint8", "bool")
 
@@ -41,8 +40,6 @@ def main():
     for sweep, tally in tallies.items():
         for op in operators(sweep, options.names):
             outcome = check_operator(op, sweep)
-            if outcome.verdict == "FAILED" and (reason := known_difference(op, sweep, outcome.detail)):
-                outcome = Outcome("known", reason)
             tally[outcome.verdict] += 1
             print(f"{outcome.verdict:10}{op.full_name} {outcome.detail}", flush=True)
     if not any(tallies.values()):

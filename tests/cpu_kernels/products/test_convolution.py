@@ -73,7 +73,7 @@ def test_a_residual_block_is_two_calls_and_no_copy_of_a_weight():
     compiled = torch.compile(lambda x: (body(x) + x).relu(), backend="cb")
     with pipeline.observing() as seen:
         torch.testing.assert_close(compiled(x), (body(x) + x).relu(), **CLOSE)
-    assert [bool(each.epilogue) for each in products(seen)] == [True, True]
+    assert [bool(each.slots) for each in products(seen)] == [True, True]
     assert all(buffer.bytes_hint <= 64 for kernel in seen[0].kernels for buffer in kernel.writes)
 
 

@@ -25,7 +25,7 @@ def product(a, b, tile=NATIVE, **changes):
     rows, columns = a.shape[0], b.shape[1]
     problem = Problem(rows, columns, a.shape[1], *a.stride(), *b.stride(), columns)._replace(**changes)
     result = Result((rows, columns), (columns, 1), torch.float32)
-    return Product.of("cb_matmul", a.dtype, tile, problem, result)
+    return Product("cb_matmul", a.dtype, tile, problem, (result,)).built()
 
 
 def among_nans(rows, columns, layout, dtype=torch.float32):

@@ -36,30 +36,35 @@ def has_library_epilogues(call: Call) -> bool:
     return is_product and call.produces[0].device.type == "cuda"
 
 
-def with_library_epilogue(call: Call, nest: Nest, index: Index, dying: Collection[Buffer]) -> Call | None:
-    """`index` is where the nest reads the product. The `dying` buffers have no later reader."""
+def with_library_epilogue(
+    call: Call, nest: Nest, index: Index, dying: Collection[Buffer]
+) -> tuple[Call, Buffer] | None:
+    """One call for both, and the nest's result in the memory where that leaves it.
+
+    `index` is where the nest reads the product. The `dying` buffers have no later reader.
+    """
     (product,), (store, *others) = call.produces, nest.stores
     if others or product not in dying or store.index is not index or store.buffer.dtype != product.dtype:
         return None
     if call.target is aten.addmm.default:
         if product.dtype not in _GELU_DTYPES or len(nest.loads) > 1 or not is_tanh_gelu(store.value):
             return None
-        store.buffer.base = product  # the same memory, in its own shape
-        return dataclasses.replace(call, target=aten._addmm_activation.default, kwargs={"use_gelu": True})
+        merged = dataclasses.replace(call, target=aten._addmm_activation.default, kwargs={"use_gelu": True})
+        return merged, dataclasses.replace(store.buffer, base=product)
     if store.value.op != "add" or {*store.value.args} != {*nest.loads} or len(nest.loads) != 2:
         return None
     (addend,) = (load for load in nest.loads if load.buffer is not product)
     total = addend.buffer
-    fits = (
-        addend.index is index
-        and addend.mask is None
-        and (total.dtype, total.span) == (product.dtype, product.span)
+    alike = (total.dtype, total.span) == (product.dtype, product.span) and sizes.is_dense(
+        total.shape, total.strides
     )
-    if not (fits and total in dying and total.base is None and sizes.is_dense(total.shape, total.strides)):
+    if not (alike and addend.index is index and addend.mask is None and total in dying):
         return None
-    store.buffer.base, store.buffer.version = total, 1
+    result = dataclasses.replace(store.buffer, base=total, version=1)
     into = Strided(Array.of(dataclasses.replace(product, base=total)))
-    return Call(aten.addmm.out, (into, *call.args), {"out": into}, None, call.origin, writes=(store.buffer,))
+    return Call(
+        aten.addmm.out, (into, *call.args), {"out": into}, None, call.origin, writes=(result,)
+    ), result
 
 
 def is_tanh_gelu(value: Expr) -> bool:
