@@ -14,11 +14,11 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.triton_kernels.emit.recipe import recipe_for
 from compilebackend.triton_kernels.plan.blocks import Choice
 from compilebackend.triton_kernels.plan.gpu import device_index, gpu_of
-from compilebackend.triton_kernels.runtime.launcher import Artifact, compile_all
+from compilebackend.triton_kernels.runtime.launcher import GpuArtifact, compile_all
 from compilebackend.triton_kernels.runtime.tuning import tuned_choice
 
 
-def build(kernels: Sequence[Kernel], device: torch.device, autotune: bool = False) -> list[Artifact]:
+def build(kernels: Sequence[Kernel], device: torch.device, autotune: bool = False) -> list[GpuArtifact]:
     """One artifact for each kernel."""
     index, gpu, memo = device_index(device), gpu_of(device), context.current().memo
     choices = [tuned_choice(kernel) if autotune else Choice() for kernel in kernels]

@@ -26,10 +26,9 @@ class ModuleProxy(nn.Module):
 
     def __init__(self, module: nn.Module, **own: Any) -> None:
         shared = (*TENSOR_TABLES, "_non_persistent_buffers_set", "_modules")
-        vars(self).update(
-            vars(nn.Module()) | {name: vars(module)[name] for name in shared}, _module=module, **own
-        )
-        del vars(self)["training"]
+        fields = vars(nn.Module()) | {name: vars(module)[name] for name in shared}
+        del fields["training"]
+        self.__dict__.update(fields, _module=module, **own)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)

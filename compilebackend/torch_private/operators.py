@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 __all__ = ["HigherOrderOperator", "OpOverload", "OpOverloadPacket", "by_name", "name_of", "schema_of"]
@@ -25,3 +27,14 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
         argument.name: args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
         for at, argument in enumerate(op._schema.arguments)
     }
+
+
+@functools.cache
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """Its only kernel, if that calls other operators. The public `decompose` prefers versions in Python."""
+    keys = ("CompositeImplicitAutograd", "CompositeExplicitAutograd", "CUDA", "CPU")
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    implicit, *others = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    kernel = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+    return kernel if implicit and not any(others) else None

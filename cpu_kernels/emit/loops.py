@@ -11,7 +11,7 @@ from compilebackend.cpu_kernels.llvm.code import Int, State, Value, constant, i6
 from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.plan import caches
 from compilebackend.cpu_kernels.plan.caches import Prefetch
-from compilebackend.cpu_kernels.plan.cases import INSIDE, Case
+from compilebackend.cpu_kernels.plan.cases import INSIDE, LoopCase
 from compilebackend.cpu_kernels.plan.interleaving import store_groups
 from compilebackend.cpu_kernels.plan.planner import LoopPlan
 from compilebackend.passes.ir.index import Var
@@ -30,7 +30,7 @@ class Loops:
 
     def span(
         self, tile: Points, var: Var, start: Int, stop: Int, state: State, body: Body,
-        resize: Resize = lambda state, _: state, cases: Sequence[Case] = (),
+        resize: Resize = lambda state, _: state, cases: Sequence[LoopCase] = (),
     ) -> State:  # fmt: skip
         """From a multiple of the axis's step to another, or to its end.
 
@@ -43,7 +43,7 @@ class Loops:
             return code.loop(start, stop, step, state, lambda at, carried: body(copies(at), carried))
         divides = lambda count: isinstance(var.extent, int) and var.extent % count == 0
 
-        def whole(first: Int, last: Int, state: State, case: Case | None = None) -> State:
+        def whole(first: Int, last: Int, state: State, case: LoopCase | None = None) -> State:
             points = lambda at: [self._assuming(case, point.at(var, at, step)) for point in tile]
             run = lambda at, carried: body(points(at), carried)
             return resize(code.loop(first, last, step, resize(state, step), run), plan.lanes)
@@ -77,14 +77,14 @@ class Loops:
         count = i64(self.code.integer("@smin", count, len(lanes)))
         return self.code.op("icmp slt", vector(lanes, "i32"), self.code.convert("trunc", count, "i32"))
 
-    def _assuming(self, case: Case | None, point: Point) -> Point:
+    def _assuming(self, case: LoopCase | None, point: Point) -> Point:
         if case is not None:
             point.known[INSIDE] = self.code.pinned(constant(1, "i1"))
             simpler = {old: functools.partial(Point.value, root=new) for old, new in case.simpler.items()}
             point.sources = {**simpler, **point.sources}
         return point
 
-    def _stretch(self, case: Case, origin: Point, start: Int, stop: Int) -> tuple[Int, Int]:
+    def _stretch(self, case: LoopCase, origin: Point, start: Int, stop: Int) -> tuple[Int, Int]:
         """The whole vectors between `start` and `stop` that lie within the case."""
         code, plan, integer = self.code, self.plan, self.code.integer
         assert plan.axis is not None

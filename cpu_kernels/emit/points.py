@@ -116,9 +116,8 @@ class Point:
         if op == "nonneg":
             return self._nonnegative(value.index)
         if op == "load":
-            return self.load(
-                self.place(value.buffer, value.index), value.buffer.dtype, args[0] if args else None
-            )
+            mask = args[0] if args else None
+            return self.load(self.place(value.buffer, value.index), value.buffer.dtype, mask)
         if op == "where":
             return code.select(*args)
         if op == "cast" and value.dtype == torch.int32 and value.args[0].op == "index":
@@ -142,10 +141,12 @@ class Point:
             return self.value(expanded)
         return arithmetic.operate(code, op, dtype, *args)
 
-    def _through(self, formula: Callable[[Expr], Expr], value: Value, dtype: torch.dtype) -> Value:
+    def _through(
+        self, formula: Callable[..., Expr], value: Value, dtype: torch.dtype, *more: object
+    ) -> Value:
         """Applies a formula of the IR to a register."""
         operand = values.scalar("operand", dtype)
-        return Point(self.frame, known={operand: value}).value(formula(operand))
+        return Point(self.frame, known={operand: value}).value(formula(operand, *more))
 
     def decoded(self, raw: Value, dtype: torch.dtype) -> Value:
         """The value of an element as memory holds it."""
@@ -163,9 +164,8 @@ class Point:
         if dtype == torch.float16 and code.host.converts_float16:
             return code.convert("fpext", code.convert("bitcast", raw, "half"), "float")
         if dtype in NARROW_FLOATS:
-            return self._through(
-                lambda x: narrow.widen(x, dtype), code.convert("zext", raw, "i32"), torch.int32
-            )
+            bits = code.convert("zext", raw, "i32")
+            return self._through(narrow.widen, bits, torch.int32, dtype)
         return raw
 
     def encoded(self, value: Value, dtype: torch.dtype) -> Value:
@@ -175,7 +175,7 @@ class Point:
         if dtype == torch.float16 and code.host.converts_float16:
             return code.convert("bitcast", code.convert("fptrunc", value, "half"), "i16")
         if dtype in NARROW_FLOATS:
-            bits = self._through(lambda x: narrow.to_bits(x, dtype), value, torch.float32)
+            bits = self._through(narrow.to_bits, value, torch.float32, dtype)
             return code.convert("trunc", bits, stored_as(dtype))
         return code.convert("zext", value, "i8") if dtype == torch.bool else value
 

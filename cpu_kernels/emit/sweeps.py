@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -38,14 +37,8 @@ def run_sweeps(loops: Loops, tile: Points) -> None:
         for point in tile:
             recall = {v: functools.partial(_recall, v, row, position) for v, row in rows.items()}
             point.sources = {**point.sources, **recall}
-        computed = computed_in(roots_of(sweep.work), rows)
         rows |= {value: loops.frame.scratch(value, product(shape)) for value in sweep.keeps}
-        _Pass(loops, sweep, tile, computed, functools.partial(_keep, sweep.keeps, rows, position)).run()
-
-
-def _keep(values: Sequence[Expr], rows: Mapping[Expr, Value], position: Index, point: Point) -> None:
-    for value in values:
-        point.keep(rows[value], point.position(position), value.dtype, point.value(value))
+        _Pass(loops, sweep, tile, rows, position).run()
 
 
 def _recall(value: Expr, row: Value, position: Index, point: Point) -> Value:
@@ -55,16 +48,11 @@ def _recall(value: Expr, row: Value, position: Index, point: Point) -> Value:
 class _Pass:
     """Its state is an accumulator for each point and each reduction or scan."""
 
-    def __init__(
-        self,
-        loops: Loops,
-        sweep: Sweep,
-        tile: Points,
-        computed: Sequence[Expr],
-        keep: Callable[[Point], None],
-    ) -> None:
+    def __init__(self, loops: Loops, sweep: Sweep, tile: Points, rows: dict[Expr, Value], at: Index) -> None:
+        """`rows` hold the kept values, this pass's too, and `at` is a point's position in them."""
+        computed = computed_in(roots_of(sweep.work), rows.keys() - sweep.keeps)
         self.loops, self.code, self.plan, self.tile = loops, loops.code, loops.plan, tile
-        self.work, self.prefetches, self.keep = sweep.work, sweep.prefetches, keep
+        (self.work, self.keeps, self.prefetches), self.rows, self.at = sweep, rows, at
         self.axes = loops.nest.inner
         self.along_rows = self.plan.axis in self.axes
         self.running = [*self.work.reductions, *(value for value in computed if value.op == "scan")]
@@ -165,7 +153,8 @@ class _Pass:
                 elif self.along_rows and point.active is not None:
                     total = code.select(point.active, total, before)
                 after[number * count + position] = total
-            self.keep(point)
+            for value in self.keeps:
+                point.keep(self.rows[value], point.position(self.at), value.dtype, point.value(value))
         self.loops.write(tile, self.work.stores)
         return after
 

@@ -32,7 +32,7 @@ Coordinates = Mapping[Var, int]
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
+class LoopCase:
     holds: tuple[Index, ...]  # it is wherever none of these is negative
     simpler: Mapping[Expr, Expr]  # what values come to there
     typical: range  # of the vector axis
@@ -43,7 +43,7 @@ class Case:
         return max(self.typical.stop - start, 0) // width * width
 
 
-def cases_of(nest: Nest, axis: Var | None, lanes: int) -> tuple[Case, ...]:
+def cases_of(nest: Nest, axis: Var | None, lanes: int) -> tuple[LoopCase, ...]:
     points = nest.outer_size * nest.inner_size
     if axis is None or hint(points) == 0 or (isinstance(points, int) and points < MIN_POINTS):
         return ()
@@ -60,7 +60,7 @@ def cases_of(nest: Nest, axis: Var | None, lanes: int) -> tuple[Case, ...]:
         if len(samples) >= MIN_SHARE * SAMPLES:
             holds = tuple(c.index if truth else -1 - c.index for c, truth in zip(conditions, truths))
             simpler = _simplified(nest, axis, dict(zip(conditions, truths)))
-            found.append(Case(holds, simpler, _stretch(holds, axis, samples[0])))
+            found.append(LoopCase(holds, simpler, _stretch(holds, axis, samples[0])))
     useful = [case for case in found if case.covered(lanes, lanes)]
     return tuple(useful[: MAX_COPIED_VALUES // len(nest.values)])
 

@@ -41,15 +41,11 @@ def separates(store: Store, var: Var) -> bool:
     """Whether points that differ in `var` are sure to write different elements."""
     if not store.scatters:
         return True
-    if store.index.factor(var) == 0:
+    atoms, factors = [atom for atom, _ in store.index.terms], [factor for _, factor in store.index.terms]
+    bounds = [atom.bounds for atom in atoms if atom.bounds]
+    if store.index.factor(var) == 0 or len(bounds) < len(atoms):
         return False
-    reach: Size = 0  # of the terms with smaller factors, like the lower digits of a number
-    for atom, factor in sorted(store.index.terms, key=lambda term: abs(hint(term[1]))):
-        factor = -factor if hint(factor) < 0 else factor
-        if atom.bounds is None or not sizes.known_le(reach + 1, factor):
-            return False
-        reach = reach + factor * (atom.bounds[1] - atom.bounds[0])
-    return True
+    return not sizes.may_overlap([b - a + 1 for a, b in bounds], [-f if hint(f) < 0 else f for f in factors])
 
 
 def is_independent(nest: Nest, var: Var) -> bool:

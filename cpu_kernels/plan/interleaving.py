@@ -20,11 +20,9 @@ def with_short_axis_unrolled(nest: Nest) -> Nest | None:
     """With a store for each point of it, so that vectors can lie along another axis."""
     if nest.inner or nest.parts or not all(map(nest.writes_once, nest.stores)):
         return None
+    most = min(MAX_SHUFFLED_STEP, MAX_UNROLLED_VALUES // len(nest.values))
     for var in nest.outer:
-        count = var.extent
-        short = isinstance(count, int) and count <= min(
-            MAX_SHUFFLED_STEP, MAX_UNROLLED_VALUES // len(nest.values)
-        )
+        short = isinstance(count := var.extent, int) and count <= most
         if short and len(nest.outer) > 1 and any(store.index.factor(var) == 1 for store in nest.stores):
             copies = (nest.rewritten(Rewriter({var: as_index(at)})) for at in range(hint(count)))
             stores = tuple(store for copy in copies for store in copy.stores)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from compilebackend.cpu_kernels.llvm.host import Host
 from compilebackend.cpu_kernels.plan import caches, costs, scratch
 from compilebackend.cpu_kernels.plan.caches import Prefetch
-from compilebackend.cpu_kernels.plan.cases import Case, cases_of
+from compilebackend.cpu_kernels.plan.cases import LoopCase, cases_of
 from compilebackend.cpu_kernels.plan.interleaving import with_short_axis_unrolled
 from compilebackend.cpu_kernels.plan.positions import with_cheap_positions
 from compilebackend.cpu_kernels.plan.scratch import Blocks, computed_in, roots_of
@@ -49,7 +49,7 @@ class LoopPlan:
     unroll: int  # registers in one vector
     copies: dict[Var, int]  # outer axes of which several points run together, to share their loads
     sweeps: Sequence[Sweep]
-    cases: Sequence[Case]
+    cases: Sequence[LoopCase]
     blocks: Blocks | None
     streaming_points: int | None  # from this many on, stores pass the caches by
     shared: int = 0  # how many of the leading outer axes the threads divide among them
@@ -135,16 +135,9 @@ def _unroll(draft: LoopPlan, work: Sequence[Pass], host: Host) -> int:
     staged = (*draft.blocks.transposed, *draft.blocks.common) if draft.blocks else ()
     roots = [root for store in nest.stores for root in store.roots]
     bodies = [computed_in(roots_of(each)) for each in work] or [computed_in(roots, staged, axis.free)]
-    shuffles = [
-        load
-        for body in bodies
-        for load in body
-        if load.op == "load" and load.index.stride(axis) not in (0, 1)
-    ]
-    strided = any(
-        store.index.stride(axis) not in (0, 1) for store in nest.stores if store.inner or not nest.inner
-    )
-    if shuffles or strided:  # bound by the units that move lanes, and slow to compile
+    indices = [value.index for body in bodies for value in body if value.op == "load"]
+    indices += [store.index for store in nest.stores if store.inner or not nest.inner]
+    if any(index.stride(axis) not in (0, 1) for index in indices):  # bound by shuffles, and slow to compile
         return 1
     cost = max(map(values.cost, bodies))
     live = max([1, *(len(each.reductions) for each in work)]) * math.prod(draft.copies.values())

@@ -11,6 +11,7 @@ import math
 from typing import Any, NamedTuple
 
 from compilebackend.cpu_kernels.llvm.host import Host
+from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
 
 BATCH_DIMS = 3
 MAX_DEPTH = 512  # taps times channels in a block
@@ -29,7 +30,6 @@ PACKING_COST = 0.8
 # Threads even out their speeds a unit at a time, so tall products are cut further, into no fewer rows than
 # repay packing `b` again.
 UNITS_PER_THREAD, PART_ROWS = 16, 256
-CACHE_LINE = 64
 
 
 class Tile(NamedTuple):
@@ -206,7 +206,7 @@ def _ahead(
     if problem.form & Form.PACKED_B:
         pitch *= tile.columns
     # A little faster than needed, so that the last line has arrived when packing starts.
-    step = min(ceil_div(9 * tile.unrolled * tile.columns * itemsize, 8 * strips), 2 * CACHE_LINE)
+    step = min(ceil_div(9 * tile.unrolled * tile.columns * itemsize, 8 * strips), 2 * LINE_BYTES)
     return adjacent * length * itemsize, pitch * itemsize, 0 if problem.form & Form.WINDOWS_B else step
 
 

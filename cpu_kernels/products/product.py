@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from compilebackend.cpu_kernels.build import build_as_given
+from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
 from compilebackend.cpu_kernels.products import epilogue
 from compilebackend.cpu_kernels.products.problem import (
-    CACHE_LINE,
     Problem,
     Table,
     Tile,
@@ -158,7 +158,7 @@ class Product(Absorbing):
             for n, each in enumerate(layouts)
             if math.prod(each.shape) * each.dtype.itemsize >= MIN_ADVISED_BYTES
         ]
-        return table, table.buffer_info()[0], bytes(CACHE_LINE * (blocks.shares // 2 + 1)), layouts, huge
+        return table, table.buffer_info()[0], bytes(LINE_BYTES * (blocks.shares // 2 + 1)), layouts, huge
 
 
 def _whole_storage(buffer: Buffer) -> Strided:

@@ -69,12 +69,8 @@ class _Driver(Function):
 
         def read(n: Word) -> None:
             item, kind = self._checked(self._c("PyTuple_GetItem", given, n)), self.load(table + n * 8, 4)
-            word = self.choose(
-                kind.test("eq", ord("t")),
-                lambda: self._address(item, receiver),
-                lambda: self._number(item, kind),
-            )
-            self.store(values + n * 8, 0, word)
+            ways = lambda: self._address(item, receiver), lambda: self._number(item, kind)
+            self.store(values + n * 8, 0, self.choose(kind.test("eq", ord("t")), *ways))
 
         def launch(_: Int, state: State) -> State:
             row, wanted = self.word(state[0]), self.load(self.word(state[0]), 2)

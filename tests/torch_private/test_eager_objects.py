@@ -6,7 +6,7 @@ from torch import nn
 
 from compilebackend.cpu_kernels.llvm.host import llvm
 from compilebackend.torch_private import gradients, modules, native, storages
-from compilebackend.torch_private.composites import composite_kernel
+from compilebackend.torch_private.operators import composite_kernel
 from compilebackend.torch_private.trees import SUPPORTED_NODES
 
 

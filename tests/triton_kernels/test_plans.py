@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from compilebackend.triton_kernels.plan.gpu import NAMED
+from compilebackend.triton_kernels.plan.gpu import NAMED, gpu_of
+from compilebackend.triton_kernels.plan.planner import plan_kernel
 from compilebackend.triton_kernels.runtime.offline import compile_offline
 from tests.checking import check
 from tests.triton_kernels.binaries import broken_rules, load_widths
@@ -28,66 +29,102 @@ def embedding_gradient(table, ids):
     return F.embedding(ids, table)
 
 
-# A function, its arguments, and a pattern that one of its kernels' sources has to contain.
+def planned(*blocks, form="", staged=False, prints=""):
+    """A test of a kernel's plan and source. What is not given may be anything."""
+
+    def fits(nest):
+        same = blocks in ((), tuple(axis.block for axis in nest.axes)) and form in ("", nest.form.value)
+        return same and (nest.stages > 1 or not staged)
+
+    return lambda plan, source: any(map(fits, plan.nests)) and prints in source
+
+
+def loads_once_for_a_row(plan, _source):
+    (nest,) = plan.nests
+    row = nest.axes[0]
+    return row.block == 1 and any(v.mask is None and v.free == row.var.free for v in nest.nest.loads)
+
+
+def has_square_tiles(plan, _source):
+    return [10 < axis.block < 100 for axis in plan.nests[0].axes] == [True, True]
+
+
+# A function, its arguments, and a test that one of its kernels has to pass.
 KINDS = {
-    "scalar rows": (lambda x, b: F.gelu(x + b), lambda: (half(3, 2048), half(2048)), r"blocks of 1 x 1024"),
-    "long rows": (lambda x, b: x * b, lambda: (half(3, 8208), half(3, 1)), r"blocks of 1 x 1024"),
+    "scalar rows": (lambda x, b: F.gelu(x + b), lambda: (half(3, 2048), half(2048)), planned(1, 1024)),
+    "long rows": (lambda x, b: x * b, lambda: (half(3, 8208), half(3, 1)), planned(1, 1024)),
     "padded rows": (
         lambda x, b: F.pad(x[:, :8201] * b, (0, 7)),
         lambda: (half(17, 8208), half(17, 1)),
-        r"tl\.load\(p\d \+ \(i\d+\)\)",  # one for the whole row
+        loads_once_for_a_row,
     ),
     "shared columns": (
         lambda x, v: x * v[:, 0] + v[:, 1] * v[:, 2] + v[:, 3],
         lambda: (half(2050, 520), half(520, 4)),
-        r"pointwise in blocks of 64 x 64",
+        planned(64, 64, form="pointwise"),
     ),
     "transposing": (
         lambda x, y: x + y.t(),
         lambda: (half(128, 192), half(192, 128)),
-        r"blocks of \d\d x \d\d",
+        has_square_tiles,
     ),
     "three channels": (
         lambda x: x.contiguous(memory_format=torch.channels_last),
         lambda: (half(2, 3, 16, 24),),
-        r"pointwise in blocks of 1024",
+        planned(1024, form="pointwise"),
     ),
-    "persistent": (lambda x, w: F.layer_norm(x, (768,), w), lambda: (half(6, 768), half(768)), "persistent"),
-    "online softmax": (lambda x: x.float().logsumexp(1), lambda: (half(3, 20000),), r"(?s)looped.*tl\.exp"),
+    "persistent": (
+        lambda x, w: F.layer_norm(x, (768,), w),
+        lambda: (half(6, 768), half(768)),
+        planned(form="persistent"),
+    ),
+    "online softmax": (
+        lambda x: x.float().logsumexp(1),
+        lambda: (half(3, 20000),),
+        planned(form="looped", prints="tl.exp"),
+    ),
     "split columns": (
         lambda x: x.var(0),
         lambda: (torch.randn(4100, 272),),
-        r"persistent in blocks of 32 x 128",
+        planned(32, 128, form="persistent"),
     ),
     "looped columns": (
         lambda x, y: (x * y).sum(0),
         lambda: (torch.randn(2100, 24), torch.randn(2100, 24)),
-        r"(?s)looped.*num_stages=[2-4]",
+        planned(form="looped", staged=True, prints="num_stages"),
     ),
     "both axes": (
         lambda x, w: F.layer_norm(x, (768,), w),
         lambda: (leaf(70, 768), leaf(768)),
-        r"num_stages=[2-4]",
+        planned(staged=True, prints="num_stages"),
     ),
     "one vector": (
         lambda x, w: products(F.rms_norm(x, (2056,)), w),
         lambda: (half(1, 2056), half(530, 2056) / 45),
-        r"looped in blocks of 4 x 2048",
+        planned(4, 2048, form="looped"),
     ),
-    "few vectors": (products, lambda: (half(3, 2056), half(258, 2056)), r"looped in blocks of 2 x 4 x 1024"),
-    "scan": (lambda x: x.cumsum(1), lambda: (torch.randn(2, 300),), "associative_scan"),
-    "checked scatter": (embedding_gradient, lambda: (leaf(9, 64), torch.tensor([1, 8, 1])), "atomic_add"),
-    "several nests": (lambda x, y: (x.sum(1), y.cos()), lambda: (half(4, 64), half(100)), r"if \(program >="),
+    "few vectors": (products, lambda: (half(3, 2056), half(258, 2056)), planned(2, 4, 1024, form="looped")),
+    "scan": (lambda x: x.cumsum(1), lambda: (torch.randn(2, 300),), planned(prints="associative_scan")),
+    "checked scatter": (
+        embedding_gradient,
+        lambda: (leaf(9, 64), torch.tensor([1, 8, 1])),
+        planned(prints="atomic_add"),
+    ),
+    "several nests": (
+        lambda x, y: (x.sum(1), y.cos()),
+        lambda: (half(4, 64), half(100)),
+        lambda plan, _: len(plan.nests) > 1,
+    ),
 }
 
 
 def kernel_of(kind, cuda):
-    fn, make, pattern = KINDS[kind]
+    fn, make, fits = KINDS[kind]
     args = [each.detach().to(cuda).requires_grad_(each.requires_grad) for each in make()]
     tolerance = 2e-2 if args[0].dtype == torch.bfloat16 and kind != "online softmax" else 1e-4
     seen = check(fn, *args, rtol=tolerance, atol=tolerance)
     sources = {kernel: compiled.artifacts[kernel].source for compiled in seen for kernel in compiled.kernels}
-    matching = [kernel for kernel, source in sources.items() if re.search(pattern, source)]
+    matching = [k for k, source in sources.items() if fits(plan_kernel(k, gpu_of(k.device)), source)]
     assert matching, "\n".join(sources.values())
     return matching[0]
 

@@ -154,10 +154,9 @@ class Scope:
             inside = self.mask(ok.free)
             condition = self.value(ok) + (f" | ~({inside})" if inside else "")
             self.line(f"tl.device_assert({condition}, {value.attr.message!r})")
-            text = self.value(checked)
-            return (
-                self.assign(self.spread(text, checked.free, value.free)) if ok.free & ~checked.free else text
-            )
+            if not ok.free & ~checked.free:
+                return self.value(checked)
+            return self.assign(self.spread(self.value(checked), checked.free, value.free))
         return self.assign(self._text(value))
 
     def _text(self, value: Expr) -> str:
@@ -175,12 +174,10 @@ class Scope:
         if op == "nonneg":
             return self._nonnegative(value.index)
         if op == "reduce":
-            return self.across(
-                "reduce", value.attr[0], self._reduced_block(value), value.dtype, self.tile[-1]
-            )
+            return self.across("reduce", value.attr[0], self._reduced_block(value), value.dtype)
         if op == "scan":
             block = self.spread(self.value(args[0]), args[0].free, self.tile[-1].var.free)
-            return self.across("associative_scan", value.attr, block, value.dtype, self.tile[-1])
+            return self.across("associative_scan", value.attr, block, value.dtype)
         words = [self.value(arg) for arg in args]
         if op == "where":
             return f"tl.where({', '.join(words)})"
@@ -189,9 +186,8 @@ class Scope:
         if op == "bitcast":
             return f"{words[0]}.to({spell.type_name(value.dtype)}, bitcast=True)"
         assert op == "round", f"Triton cannot print {op}"
-        return spell.widened(
-            spell.narrowed(self.value(spell.encoded(args[0], value.attr)), value.attr), value.attr
-        )
+        stored = spell.narrowed(self.value(spell.encoded(args[0], value.attr)), value.attr)
+        return spell.widened(stored, value.attr)
 
     def _nonnegative(self, index: Index) -> str:
         """Triton sees that a mask is the same across a vector only in `rising < n` and `rising >= n`."""
@@ -218,9 +214,11 @@ class Scope:
         # Triton's interpreter takes `other=0` for no value. A selection that follows absorbs this one.
         return f"tl.where({self.value(load.mask)}, {text}, {self.value(const(0, load.dtype))})"
 
-    def across(self, function: str, reducer: str, text: str, dtype: torch.dtype, axis: Axis) -> str:
-        """A `reduce` or an `associative_scan` of the block `text` along `axis`."""
-        position = [other.var for other in self.tile].index(axis.var)
+    def across(
+        self, function: str, reducer: str, text: str, dtype: torch.dtype, axis: Axis | None = None
+    ) -> str:
+        """A `reduce` or an `associative_scan` of the block `text` along `axis`, or else along the row."""
+        position = [other.var for other in self.tile].index((axis or self.tile[-1]).var)
         keep = ", keep_dims=True" if function == "reduce" and len(self.tile) > 1 else ""
         if dtype == torch.bool:
             reducer = {"sum": "max", "prod": "min"}.get(reducer, reducer)

@@ -17,11 +17,8 @@ def signature(dtype: torch.dtype) -> str:
     """The type of a parameter or of memory. Bools and float8 are bytes."""
     if dtype in _FLOAT8 or not dtype.is_signed:
         return "u8"
-    return (
-        "bf16"
-        if dtype == torch.bfloat16
-        else f"{'fp' if dtype.is_floating_point else 'i'}{8 * dtype.itemsize}"
-    )
+    kind = "bf" if dtype == torch.bfloat16 else "fp" if dtype.is_floating_point else "i"
+    return f"{kind}{8 * dtype.itemsize}"
 
 
 def type_name(dtype: torch.dtype) -> str:

@@ -29,7 +29,7 @@ MAX_REGISTERS = 128  # per thread: leaves room for 16 warps on a multiprocessor
 
 
 @dataclasses.dataclass(frozen=True)
-class Artifact:
+class GpuArtifact:
     """A compiled kernel, as data that can be pickled."""
 
     recipe: Recipe
@@ -76,11 +76,11 @@ def compile_variant(recipe: Recipe, variant: Variant) -> Any:
     return compile_for(_source(recipe, variant), recipe.gpu.architecture, recipe.gpu.warp_size, options)
 
 
-def compile_all(recipes: Sequence[Recipe], device: int) -> list[Artifact]:
+def compile_all(recipes: Sequence[Recipe], device: int) -> list[GpuArtifact]:
     """Several at a time. No thread outlives the call."""
 
-    def one(recipe: Recipe) -> Artifact:
-        return Artifact(recipe, device, packed(compile_variant(recipe, recipe.expected), device))
+    def one(recipe: Recipe) -> GpuArtifact:
+        return GpuArtifact(recipe, device, packed(compile_variant(recipe, recipe.expected), device))
 
     if len(recipes) < 2:
         return [one(recipe) for recipe in recipes]
@@ -92,7 +92,7 @@ def compile_all(recipes: Sequence[Recipe], device: int) -> list[Artifact]:
 class _Variants(dict):
     """Launch functions by code, index width and alignment, compiled when first needed."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: GpuArtifact) -> None:
         self.artifact = artifact
 
     def __missing__(self, key: tuple) -> Launch:
@@ -107,7 +107,7 @@ def _names(recipe: Recipe) -> str:
     return ", ".join(name for name, _ in recipe.parameters)
 
 
-def _launch_function(artifact: Artifact, variant: Variant, prologue: str = "") -> Launch:
+def _launch_function(artifact: GpuArtifact, variant: Variant, prologue: str = "") -> Launch:
     recipe = artifact.recipe
     if variant == recipe.expected and artifact.binary.version == triton.__version__:
         compiled = unpacked(_source(recipe, variant), artifact.binary)

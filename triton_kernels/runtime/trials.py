@@ -14,7 +14,7 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.torch_private.fakes import real_tensors
-from compilebackend.triton_kernels.runtime.launcher import Artifact
+from compilebackend.triton_kernels.runtime.launcher import GpuArtifact
 
 Trial = Callable[[], object]
 
@@ -43,7 +43,7 @@ class Scratch:
         self.start = {store.buffer.storage: self.memory[store.buffer.storage].clone() for store in stores}
         self.partial = {store.buffer.storage for store in stores if store.mode == "partial"}
 
-    def bound(self, kernel: Kernel, artifact: Artifact) -> Trial:
+    def bound(self, kernel: Kernel, artifact: GpuArtifact) -> Trial:
         pointers = [self.memory[storage].data_ptr() for storage, _ in kernel.pointers]
         sizes = [symbol.hint for symbol in kernel.symbols]
         scalars = [0.5 if value.dtype.is_floating_point else 1 for value in kernel.scalars]

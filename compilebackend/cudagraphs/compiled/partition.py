@@ -11,15 +11,21 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from compilebackend.cudagraphs.compiled.obstacles import Step, buffers, gpu_of, inlined_subgraph, obstacle
-from compilebackend.cudagraphs.compiled.scalars import upload_scalars
-from compilebackend.cudagraphs.engine import costs, operators
+from compilebackend.cudagraphs.engine import operators, placement
 from compilebackend.cudagraphs.engine.recorder import Policy
 from compilebackend.cudagraphs.engine.skips import Reason, Skip
+from compilebackend.passes.ir import values
+from compilebackend.passes.ir.buffers import Buffer
+from compilebackend.passes.ir.index import as_index
 from compilebackend.passes.ir.kernels import Kernel
+from compilebackend.passes.ir.nests import Nest, Origin, Store
 from compilebackend.passes.ir.steps import Call, Graph
+from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.regions import Region, Role
 from compilebackend.settings import Settings
 from compilebackend.torch_private.operators import name_of
+
+MAX_UPLOADED = 128  # numbers in one launch: a quarter of the 4 KB that a kernel's parameters may take
 
 
 @dataclasses.dataclass(eq=False)
@@ -60,12 +66,12 @@ def partition(graph: Graph[Kernel], region: Region, settings: Settings) -> Parti
     for part in found:
         if not isinstance(part, Stretch):
             parts.append(_placing_seeds(part))
-        elif policy.weigh and not costs.can_pay(part.launches):
+        elif policy.weigh and not placement.can_pay(part.launches):
             skips.append(Skip(Reason.TOO_SMALL, f"{part.launches}, from {describe(part.steps[0])}"))
             parts += map(_placing_seeds, part.steps)
             whole *= not any(step.scalars for step in part.steps if isinstance(step, Kernel))
         else:
-            uploads, steps = upload_scalars(part.steps, part.device, f"numbers{len(parts)}")
+            uploads, steps = _upload_scalars(part.steps, part.device, f"numbers{len(parts)}")
             parts += [*uploads, Stretch(part.device, list(map(_placing_seeds, steps)), part.launches)]
             whole *= not uploads
     steps = [step for part in parts for step in (part.steps if isinstance(part, Stretch) else [part])]
@@ -132,3 +138,26 @@ def _placing_seeds(step: Step) -> Step:
     if isinstance(step, Kernel) or name_of(step.target) not in operators.SEED_READERS:
         return step
     return dataclasses.replace(step, target=operators.call_with_seeds_placed, args=(step.target, *step.args))
+
+
+def _upload_scalars(steps: list[Step], device: torch.device, name: str) -> tuple[list[Kernel], list[Step]]:
+    """The kernels that store the numbers in buffers called `name`, and `steps` loading them from there.
+
+    A CUDA graph would freeze them as arguments.
+    """
+    scalars = list(dict.fromkeys(s for step in steps if isinstance(step, Kernel) for s in step.scalars))
+    loads: dict[Expr, Expr] = {}
+    stores = []
+    for dtype in dict.fromkeys(scalar.dtype for scalar in scalars):
+        group = [scalar for scalar in scalars if scalar.dtype == dtype]
+        buffer = Buffer(name, (len(group),), (1,), dtype, device)
+        for position, scalar in enumerate(group):
+            stores.append(Store(buffer, as_index(position), scalar))
+            loads[scalar] = values.access("load", buffer, as_index(position), None)
+
+    def loading(kernel: Kernel) -> Kernel:
+        return Kernel(tuple(nest.visited(lambda value: loads.get(value, value)) for nest in kernel.nests))
+
+    chunks = [tuple(stores[start : start + MAX_UPLOADED]) for start in range(0, len(stores), MAX_UPLOADED)]
+    uploads = [Kernel((Nest((), (), chunk, (Origin("aten.scalar_tensor", ""),)),)) for chunk in chunks]
+    return uploads, [loading(step) if isinstance(step, Kernel) and step.scalars else step for step in steps]

@@ -56,7 +56,7 @@ class Invocation:
 
 
 @dataclasses.dataclass(eq=False)
-class Findings:
+class CapturePlan:
     """Positions count through the arguments' tensors, then the modules' tensors, then `outside`."""
 
     facts: Facts

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from compilebackend.cudagraphs.eager.calls import Findings, Invocation, States
+from compilebackend.cudagraphs.eager.calls import CapturePlan, Invocation, States
 from compilebackend.cudagraphs.eager.modules import modules_of
 from compilebackend.cudagraphs.eager.rehearsal import rehearse
 from compilebackend.cudagraphs.eager.staging import stage
@@ -58,7 +58,7 @@ class _Runner:
 
     def clear(self) -> None:
         # A number counts the calls until the rehearsal. None marks a signature with no GPU work.
-        self._plans: dict[Hashable, Findings | Skip | int | None] = {}
+        self._plans: dict[Hashable, CapturePlan | Skip | int | None] = {}
         self._modules: list[nn.Module] | None = None
         self._states, self._losses = States(), 0
         self._watch = Watch()
@@ -94,7 +94,7 @@ class _Runner:
         except Uncapturable as problem:
             return problem.skip
         plan = self._plans.get(call.key, 1)
-        if isinstance(plan, Findings):
+        if isinstance(plan, CapturePlan):
             return plan.refusal or self._replay(call, plan)
         return self._prepare(call, plan) if isinstance(plan, int) else plan
 
@@ -119,21 +119,21 @@ class _Runner:
             return Skip(Reason.NO_REPEAT) if wait > 1 or crowded else None
         result, plan = rehearse(call)
         self._remember(call.key, plan)
-        if isinstance(plan, Findings):
+        if isinstance(plan, CapturePlan):
             inputs = [*call.tensors, *(reference() for reference in plan.outside)]
             self._recorder.warmed_up(plan, plan.facts, inputs, {threading.get_ident()})
         elif plan is not None:
             self._recorder.reporter.skip(plan)
         return (result,)
 
-    def _remember(self, key: Hashable, plan: Findings | Skip | int | None) -> None:
+    def _remember(self, key: Hashable, plan: CapturePlan | Skip | int | None) -> None:
         with self._gate:
             if len(self._plans) >= REMEMBERED:
                 self._plans = {k: kept for k, kept in self._plans.items() if self._recorder.holds(kept)}
             self._plans[key] = plan
         clear_on_reset(self)
 
-    def _replay(self, call: Invocation, plan: Findings) -> tuple[Any] | Skip | None:
+    def _replay(self, call: Invocation, plan: CapturePlan) -> tuple[Any] | Skip | None:
         inputs: list[Any] = call.tensors
         if plan.outside:
             inputs = inputs + [reference() for reference in plan.outside]

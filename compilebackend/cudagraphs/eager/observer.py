@@ -7,7 +7,7 @@ import gc
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,10 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from compilebackend.cudagraphs.engine import operators
 from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable, user_line
-from compilebackend.torch_private.composites import composite_kernel
 from compilebackend.torch_private.fakes import TorchDispatchMode
 from compilebackend.torch_private.gradients import running_backward
-from compilebackend.torch_private.operators import OpOverload, by_name, name_of
+from compilebackend.torch_private.operators import OpOverload, by_name, composite_kernel, name_of
 from compilebackend.torch_private.storages import version, view_base
 from compilebackend.torch_private.trees import tree_map_only
 from compilebackend.torch_private.triton import on_each_launch
@@ -27,11 +26,8 @@ from compilebackend.torch_private.triton import on_each_launch
 _RESTRIDING = frozenset({"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "set_"})
 
 
-class Outsider(NamedTuple):
-    """A tensor that the function was not given and did not make, as it was first seen."""
-
-    tensor: weakref.ref[Tensor]
-    version: int
+# A tensor that the function was not given and did not make, and its version when it was first seen.
+Outsider = tuple[weakref.ref[Tensor], int]
 
 
 class Observer(TorchDispatchMode):
@@ -108,7 +104,7 @@ class Observer(TorchDispatchMode):
             if self._capturing and not self._paused:
                 self._refuse(Reason.UNSAFE_OPERATOR, op)
             return op(*args, **kwargs)
-        if kernel := composite_kernel(op):
+        if kernel := composite_kernel(op):  # under inference mode, it arrives whole
             with self:
                 return kernel(*args, **kwargs)
         arguments = by_name(op, args, kwargs)
@@ -135,7 +131,7 @@ class Observer(TorchDispatchMode):
         for tensor in tensors:
             if not self.knows(tensor):
                 owner = view_base(tensor)
-                self._outside[tensor.untyped_storage()] = Outsider(weakref.ref(owner), version(owner))
+                self._outside[tensor.untyped_storage()] = weakref.ref(owner), version(owner)
             if name_of(op) in _RESTRIDING:
                 self.restrided.add(tensor.untyped_storage())
         self.written.update(t.untyped_storage() for t in operators.written_by(op, arguments) if is_plain(t))

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilebackend.cudagraphs.eager.calls import Findings, Invocation, describe_saved
+from compilebackend.cudagraphs.eager.calls import CapturePlan, Invocation, describe_saved
 from compilebackend.cudagraphs.eager.observer import Observer
 from compilebackend.cudagraphs.eager.tape import find_leaves
 from compilebackend.cudagraphs.eager.trees import Assembler, Parts, outline_result
-from compilebackend.cudagraphs.engine.layouts import Geometry
+from compilebackend.cudagraphs.engine.layouts import View
 from compilebackend.cudagraphs.engine.recording import Facts
 from compilebackend.cudagraphs.engine.skips import Reason, Skip, Uncapturable
 from compilebackend.torch_private.gradients import next_node_number, saved_tensor_hooks
@@ -53,7 +53,7 @@ class _Spy:
         return packed[0]
 
 
-def rehearse(call: Invocation) -> tuple[Any, Findings | Skip | None]:
+def rehearse(call: Invocation) -> tuple[Any, CapturePlan | Skip | None]:
     """The call's result, and the plan for capturing it or the reason against. None if it used no GPU."""
     observer = Observer(call.tensors, call.parts.scalars, call.device, capturing=False)
     spy = _Spy(observer)
@@ -114,7 +114,7 @@ def _plan(
     results: list[Tensor],
     versions: list[int],
     first_node: int,
-) -> Findings:
+) -> CapturePlan:
     leaves, swap = find_leaves(results, call.tensors, first_node)
     if leaves and any(state.hooks_backward for state in call.states):
         raise Uncapturable(Reason.AUTOGRAD, "a module has backward hooks, or is a DistributedDataParallel")
@@ -143,7 +143,9 @@ def _plan(
     )
     places = {id(tensor): i for i, tensor in reversed(list(enumerate(inputs)))}
     differentiable = tuple(sorted(places[id(leaf)] for leaf in leaves))
-    return Findings(facts, tuple(outside), tuple(bumped), differentiable, tuple(spy.saved), swap, spy.threads)
+    return CapturePlan(
+        facts, tuple(outside), tuple(bumped), differentiable, tuple(spy.saved), swap, spy.threads
+    )
 
 
 def _outside(call: Invocation, observer: Observer, others: list[Tensor]) -> dict[Callable[[], Any], int]:
@@ -151,11 +153,11 @@ def _outside(call: Invocation, observer: Observer, others: list[Tensor]) -> dict
     found: dict[int, tuple[Callable[[], Any], int]] = {}
     # A method, since weak references to tensors would compare their elements as dictionary keys.
     weakly = lambda tensor: weakref.ref(tensor).__call__
-    for storage, seen in observer.cuda_outsiders().items():
-        if (tensor := seen.tensor()) is not None:
-            found[id(tensor)] = weakly(tensor), seen.version
+    for storage, (reference, before) in observer.cuda_outsiders().items():
+        if (tensor := reference()) is not None:
+            found[id(tensor)] = weakly(tensor), before
         else:  # reached through a temporary such as `.data`, so there is nothing to follow: keep it
-            whole = Geometry(torch.uint8, (storage.nbytes(),), (1,)).on(storage)
+            whole = View(torch.uint8, (storage.nbytes(),), (1,)).on(storage)
             found[id(whole)] = repeat(whole).__next__, version(whole)
     given = set(map(id, call.tensors))
     for tensor in others:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from compilebackend.cudagraphs.eager.calls import Findings, Invocation, describe_saved
+from compilebackend.cudagraphs.eager.calls import CapturePlan, Invocation, describe_saved
 from compilebackend.cudagraphs.eager.observer import Observer
 from compilebackend.cudagraphs.eager.tape import Shelf, Tape, find_leaves
 from compilebackend.cudagraphs.eager.trees import Assembler, outline_result
@@ -21,7 +21,7 @@ from compilebackend.torch_private.trees import tree_map_only
 
 
 def stage(
-    call: Invocation, plan: Findings, recorder: Recorder, current: int, args: list[Tensor]
+    call: Invocation, plan: CapturePlan, recorder: Recorder, current: int, args: list[Tensor]
 ) -> list[Any]:
     """Runs during the capture. Returns the result's tensors, its outline, the tape, and what that saved.
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from compilebackend.cudagraphs.eager.calls import Findings
+from compilebackend.cudagraphs.eager.calls import CapturePlan
 from compilebackend.cudagraphs.eager.observer import Observer
 from compilebackend.cudagraphs.engine.device import get_device
 from compilebackend.cudagraphs.engine.operators import tensors_in
@@ -86,7 +86,7 @@ class Shelf:
 
 class Tape:
     def __init__(
-        self, plan: Findings, results: list[Tensor], inputs: list[Tensor], shelf: Shelf, recorder: Recorder
+        self, plan: CapturePlan, results: list[Tensor], inputs: list[Tensor], shelf: Shelf, recorder: Recorder
     ) -> None:
         given = set(map(id, inputs))
         self.outputs = [i for i, t in enumerate(results) if t.grad_fn is not None and id(t) not in given]

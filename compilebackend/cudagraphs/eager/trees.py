@@ -92,12 +92,8 @@ class Parts:
                 return self._unsupported(Reason.HOST_WORK, f"a tensor on {tensor.device}")
             self.scalars.append(tensor)
             return "scalar", tensor.dtype, self.outline(tensor.item())
-        if (
-            self._bases
-            and (base := view_base(tensor)) is not tensor
-            and id(base) in self._bases
-            and tensor.grad_fn
-        ):
+        base = view_base(tensor) if self._bases and tensor.grad_fn is not None else tensor
+        if base is not tensor and id(base) in self._bases:
             if (base.dtype, base.is_conj()) != (tensor.dtype, tensor.is_conj()):
                 return self._unsupported(
                     Reason.AUTOGRAD, "two results read the same memory as different types"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 
+from compilebackend.passes.ir import sizes
 from compilebackend.torch_private.storages import borrow_storage, set_lazy_flags
 
 
-@dataclasses.dataclass(frozen=True)
-class Geometry:
+class View(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -20,9 +20,9 @@ class Geometry:
     negative: bool = False
 
     @staticmethod
-    def of(tensor: Tensor) -> Geometry:
+    def of(tensor: Tensor) -> View:
         place = tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
-        return Geometry(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
+        return View(tensor.dtype, *place, tensor.is_conj(), tensor.is_neg())
 
     def on(self, storage: UntypedStorage, shift: int = 0) -> Tensor:
         """A tensor with this layout, `shift` bytes further into `storage`."""
@@ -38,17 +38,7 @@ def span(tensor: Tensor) -> int:
 
 
 def may_overlap(tensor: Tensor) -> bool:
-    """Whether two indices may reach one element, as after `expand` or `unfold`."""
-    reach = 0
-    for step, n in sorted(zip(tensor.stride(), tensor.shape)):
-        if n > 1 and step <= reach:
-            return True
-        reach += (n - 1) * step
-    return False
-
-
-def is_dense(tensor: Tensor) -> bool:
-    return span(tensor) == tensor.numel() and not may_overlap(tensor)
+    return sizes.may_overlap(tensor.shape, tensor.stride())
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -59,4 +49,4 @@ def is_plain(tensor: Tensor) -> bool:
 
 def borrow(tensor: Tensor) -> Tensor:
     """The same bytes, without keeping them allocated."""
-    return Geometry.of(tensor).on(borrow_storage(tensor.untyped_storage()))
+    return View.of(tensor).on(borrow_storage(tensor.untyped_storage()))

@@ -14,7 +14,7 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
-from compilebackend.cudagraphs.engine.layouts import Geometry
+from compilebackend.cudagraphs.engine.layouts import View
 from compilebackend.torch_private import readers
 from compilebackend.torch_private.storages import borrow_storage, holder_counter
 
@@ -32,10 +32,8 @@ class Lease:
         self.blocks: set[UntypedStorage] | None = {tensor.untyped_storage() for tensor in originals}
         self.tensors = _lend(originals, pool)
         self._storages = tuple({tensor.untyped_storage() for tensor in self.tensors})
-        self._objects, self._holders = (
-            self.tensors + self._storages,
-            holder_counter(self.tensors, self._storages),
-        )
+        self._objects = self.tensors + self._storages
+        self._holders = holder_counter(self.tensors, self._storages)
         self._idle = self._references()
 
     def _references(self) -> int:
@@ -52,7 +50,7 @@ def _lend(originals: Sequence[Tensor], pool: Pool) -> tuple[Tensor, ...]:
     storages = {original: borrow_storage(original) for original in {t.untyped_storage() for t in originals}}
     for storage in storages.values():
         storage.cb_anchor = pool.anchor  # a backward may come after the function was dropped
-    return tuple(Geometry.of(tensor).on(storages[tensor.untyped_storage()]) for tensor in originals)
+    return tuple(View.of(tensor).on(storages[tensor.untyped_storage()]) for tensor in originals)
 
 
 class Pool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from compilebackend.cudagraphs.engine import costs, placement
+from compilebackend.cudagraphs.engine import placement
 from compilebackend.cudagraphs.engine.device import Device, get_device
 from compilebackend.cudagraphs.engine.layouts import is_plain
 from compilebackend.cudagraphs.engine.pools import Pool
@@ -52,14 +52,14 @@ class Policy:
 
 
 @dataclasses.dataclass
-class _History:
+class _Misses:
     """Of the calls with one signature that found no recording."""
 
     calls: int = 0
     waits: int = 0  # for inputs to settle
     # Library handles and plan caches are per thread, and cannot be created during a capture.
     warm_threads: set[int] = dataclasses.field(default_factory=set)
-    copied_out: costs.Copies | None = None
+    copied_out: placement.Copies | None = None
     refusal: Skip | None = None  # for good
     postponed: Skip | None = None  # up to the call with the number `until`
     until: int = 0
@@ -85,7 +85,7 @@ class Recorder:
     def clear(self) -> None:
         # Weak-reference callbacks drop recordings at any moment, so the table is replaced, never edited.
         self._table: dict[Hashable, tuple[Recording, ...]] = {}
-        self._histories: dict[Hashable, _History] = {}
+        self._histories: dict[Hashable, _Misses] = {}
         self._addresses = placement.Addresses()
         self._losses = 0
 
@@ -134,7 +134,7 @@ class Recorder:
         history = self._histories.get(key)
         if history is not None and history.copied_out is None:
             visible = [results[i] for i in facts.visible if isinstance(results[i], Tensor)]
-            history.copied_out = costs.Copies.of(filter(is_plain, visible))
+            history.copied_out = placement.Copies.of(filter(is_plain, visible))
 
     def evict(self, pool: Pool) -> None:
         self._keep_only(lambda recording: recording.pool is not pool)
@@ -154,12 +154,12 @@ class Recorder:
             if history := self._histories.get(key):
                 history.postpone(skip, calls_to_wait(self._losses))
 
-    def _history(self, key: Hashable) -> _History:
+    def _history(self, key: Hashable) -> _Misses:
         if key not in self._histories:
             if len(self._histories) >= REMEMBERED:
                 del self._histories[next(iter(self._histories))]
             clear_on_reset(self)
-            self._histories[key] = _History()
+            self._histories[key] = _Misses()
         return self._histories[key]
 
     def _consider(
@@ -191,9 +191,9 @@ class Recorder:
         in_place = self._addresses.choose(facts, args)
         if not warm:
             return None
-        inputs, out = Inputs(args, in_place, facts.mutated), history.copied_out or costs.Copies()
+        inputs, out = Inputs(args, in_place, facts.mutated), history.copied_out or placement.Copies()
         objection = placement.objection(facts, args, inputs, out if self.policy.weigh else None)
-        if objection or costs.Copies.of(args[i] for i in inputs.written).size >= costs.LARGE_BYTES:
+        if objection or placement.Copies.of(args[i] for i in inputs.written).size >= placement.LARGE_BYTES:
             history.waits += 1
             if history.waits < PATIENCE:
                 return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from itertools import chain
@@ -11,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from compilebackend.cudagraphs.engine.layouts import Geometry, borrow, is_dense, is_plain, may_overlap, span
+from compilebackend.cudagraphs.engine.layouts import View, borrow, is_plain, may_overlap, span
 from compilebackend.cudagraphs.engine.pools import Pool, is_leased
 from compilebackend.cudagraphs.engine.skips import Reason, Uncapturable
+from compilebackend.passes.ir.sizes import is_dense
 from compilebackend.torch_private.storages import borrow_storage, clone_all, copy_all
 from compilebackend.torch_private.tensors import is_zero_tensor, storage_id
 
@@ -33,7 +33,7 @@ class Inputs:
         self._groups: list[tuple[list[Tensor], list[int]]] = []  # one launch per dtype
         self._spans: list[tuple[Tensor, int]] = []
         self._scalars: list[tuple[Tensor, int]] = []
-        self._back: list[tuple[Tensor, int]] = []
+        self._back: list[tuple[Tensor, int, bool]] = []
 
     @torch.inference_mode(False)
     def stand_in(self, args: Sequence[Any], device: int) -> list[Any]:
@@ -50,7 +50,7 @@ class Inputs:
                 groups[arg.dtype][0].append(target)
                 groups[arg.dtype][1].append(i)
             if i in self.written:
-                self._back.append((target, i))
+                self._back.append((target, i, may_overlap(arg)))
         self._groups = list(groups.values())
         return standing
 
@@ -74,15 +74,15 @@ class Inputs:
             target.fill_(args[i])  # travels as a kernel parameter, where a copy would wait for the GPU
 
     def write_back(self, args: Sequence[Any]) -> None:
-        for source, i in self._back:
+        for source, i, flat in self._back:
             target = args[i].data  # version counters are the caller's business, as for writes in place
-            (_flat(target) if may_overlap(target) else target).copy_(source)
+            (_flat(target) if flat else target).copy_(source)
 
 
 def _buffer_like(tensor: Tensor, device: int) -> Tensor:
     """Not `empty_strided`: in deterministic mode it fills the buffer, and the replay would do so too."""
     storage = torch.UntypedStorage(span(tensor) * tensor.element_size(), device=torch.device("cuda", device))
-    return dataclasses.replace(Geometry.of(tensor), offset=0).on(storage)
+    return View.of(tensor)._replace(offset=0).on(storage)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -102,38 +102,33 @@ class Outputs:
         tensors = {i: arg for i, arg in enumerate(args) if isinstance(arg, Tensor)}
         identical = {id(arg): i for i, arg in tensors.items()}
         bases = {storage_id(arg): i for i, arg in tensors.items()}
-        constants, passed, views, leased = {}, {}, {}, {}
+        constants, passed, views = {}, {}, {}
+        leased: dict[Any, Tensor] = {}
         copied: dict[int, dict[Any, Tensor]] = defaultdict(dict)  # by storage
         for name, result in dict(zip(names, results)).items():
             if _is_constant(result, seen := name[1]):
                 constants[name] = result
             elif storage_id(result) in bases and not (seen and is_leased(result.untyped_storage())):
                 position = identical.get(id(result), bases[storage_id(result)])
-                if Geometry.of(result) == Geometry.of(args[position]) and (
-                    id(result) in identical or not seen
-                ):
+                if View.of(result) == View.of(args[position]) and (id(result) in identical or not seen):
                     passed[name] = position
                 else:
                     views[name] = position, _view_maker(args[position], result)
             else:
                 (copied[storage_id(result)] if seen else leased)[name] = result
         dense: dict[torch.dtype, dict[Any, Tensor]] = defaultdict(dict)  # one launch for each
-        self._shared: list[tuple[UntypedStorage, list[Geometry]]] = []
+        self._shared: list[tuple[UntypedStorage, list[View]]] = []
         shared: list[Any] = []
         for sharing in copied.values():
             name, first = next(iter(sharing.items()))
-            if len(sharing) == 1 and is_dense(first) and first.numel():
+            if len(sharing) == 1 and first.numel() and is_dense(first.shape, first.stride()):
                 dense[first.dtype][name] = borrow(first)
             else:
-                self._shared.append(
-                    (borrow_storage(first.untyped_storage()), [*map(Geometry.of, sharing.values())])
-                )
+                layouts = [View.of(tensor) for tensor in sharing.values()]
+                self._shared.append((borrow_storage(first.untyped_storage()), layouts))
                 shared += sharing
-        self._constants, self._passed, self._views = (
-            [*constants.values()],
-            [*passed.values()],
-            [*views.values()],
-        )
+        self._constants, self._passed = list(constants.values()), list(passed.values())
+        self._views = list(views.values())
         self._dense = [list(group.values()) for group in dense.values()]
         self.lease = pool.lease(list(leased.values())) if leased else None
         order = chain(constants, passed, views, leased, *dense.values(), shared)  # as `collect` makes them
@@ -166,7 +161,7 @@ def _is_constant(result: Any, visible: bool) -> bool:
 
 def _view_maker(base: Tensor, view: Tensor) -> Callable[[Tensor], Tensor]:
     """The function that takes the same view of a later call's argument."""
-    source, target = Geometry.of(base), Geometry.of(view)
+    source, target = View.of(base), View.of(view)
     shape, strides, shift = target.shape, target.strides, target.offset - source.offset
     if (source.dtype, source.conjugate, source.negative) == (target.dtype, target.conjugate, target.negative):
         # Autograd objects to a view made without gradients once its base is updated in place.

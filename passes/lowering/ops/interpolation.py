@@ -27,7 +27,7 @@ SMALL_IMAGE = 128  # height plus width of a result, up to which eager's CPU kern
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class Resampled:
     """Output `o` samples the inputs at `scale * o + shift`."""
 
     dim: int
@@ -114,7 +114,7 @@ def _require_no_shortcut(inputs: Size, outputs: Size, factor: float) -> None:
 
 def _axes(
     cx: Builder, x: Sequence[Size], y: Sequence[Size], separable: Expr, factors: Any, mode: str, aligned: bool
-) -> Iterator[Axis]:
+) -> Iterator[Resampled]:
     """From the last dimension to the first, which is the order of eager's sums."""
     require(all(sizes.known_le(1, extent) for extent in (*x[1:], *y[2:])), "an input that may be empty")
     nearest = mode.startswith("nearest")
@@ -137,10 +137,10 @@ def _axes(
                 scale = where(same, 1, scale)
             else:
                 _require_no_shortcut(x[dim], y[dim], factor)
-        yield Axis(dim, x[dim], y[dim], factor, mode, aligned, scale, separable, cx.device.type == "cpu")
+        yield Resampled(dim, x[dim], y[dim], factor, mode, aligned, scale, separable, cx.device.type == "cpu")
 
 
-def _resized(cx: Builder, x: Array, axis: Axis) -> Array:
+def _resized(cx: Builder, x: Array, axis: Resampled) -> Array:
     def element(at: list[Index]) -> Expr:
         if axis.repeats:
             return x.at(replaced(at, axis.dim, at[axis.dim] // axis.repeats))
@@ -161,7 +161,7 @@ def interpolate(cx: Builder, x: Array, size: Any, factors: Any, mode: str, align
     return x
 
 
-def _shares(cx: Builder, axis: Axis, slack: Size) -> tuple[Array, Array]:
+def _shares(cx: Builder, axis: Resampled, slack: Size) -> tuple[Array, Array]:
     """For each input, the first output that may use it, and its weight in that one and the next few.
 
     The weight is NaN in an output that does not use it.
@@ -185,7 +185,7 @@ def _shares(cx: Builder, axis: Axis, slack: Size) -> tuple[Array, Array]:
     return firsts, cx.compute([axis.inputs, count], axis.scale.dtype, weight)
 
 
-def _gathered_back(cx: Builder, grad: Array, axis: Axis) -> Array:
+def _gathered_back(cx: Builder, grad: Array, axis: Resampled) -> Array:
     dim, shape = axis.dim, replaced(grad.shape, axis.dim, axis.inputs)
     if count := axis.repeats:
         copy = lambda at: grad.at(replaced(at[:-1], dim, at[dim] * count + at[-1]))
