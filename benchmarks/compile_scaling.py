@@ -12,6 +12,7 @@ import tracemalloc
 
 from compilebackend.frontend.collector import full_collections_postponed
 from compilebackend.frontend.region_cache import region_key
+from compilebackend.passes.context import Context
 from compilebackend.passes.regions import Region
 from compilebackend.pipeline import compile_region
 from compilebackend.settings import Settings
@@ -22,7 +23,7 @@ def _compile(region: Region) -> None:
     settings = Settings(strict=True)
     with full_collections_postponed():  # as the backend does
         region_key(region, settings)
-        compile_region(region, settings).program.load()
+        compile_region(region, Context(settings)).program.load()
 
 
 def measure(region: Region) -> tuple[float, float]:

@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 
 from compilebackend import devices
 from compilebackend.dump.folder import Dump
-from compilebackend.frontend import recovery
-from compilebackend.passes.diagnostics import counters, log, timed, warn_once
+from compilebackend.passes.context import Context
+from compilebackend.passes.diagnostics import counters, log, report_internal_error, timed, warn_once
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.libraries.routines import build_routines
@@ -36,8 +36,8 @@ _FLEX_ATTENTION = (
     "Use scaled_dot_product_attention, or compile that call with another backend."
 )
 
-_lock = threading.RLock()  # IR nodes are interned in one table, and a backward compiles on any thread
-_observers: list[Callable[[Compiled], None]] = []
+lock = threading.RLock()  # IR nodes are interned in one table, and a backward compiles on any thread
+observers: list[Callable[[Compiled], object]] = []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,20 +60,22 @@ class Compiled:
         return [step for step in self.graph.steps if isinstance(step, Call) and step.reason]
 
 
-def compile_region(region: Region, settings: Settings) -> Compiled:
-    dump = Dump(settings.dump, region.role.value)
-    with _lock:
-        stages = lower_region(region, settings, options_for(settings), dump)
+def compile_region(region: Region, context: Context) -> Compiled:
+    settings, options = context.settings, options_for(context)
+    with lock, context.active():
+        dump = Dump(settings.dump, region.role.value)
+        dump.traced(region.module)
+        with timed("lower"):
+            stages = lower_region(region, settings, options)
+        dump.lowered(stages)
         with timed("schedule"):
-            graph, refusals = schedule(stages, devices.targets(settings))
+            graph, refusals = schedule_graph(stages, options)
         with timed("build"):
             graph = build_routines(graph)
-        with timed("schedule"):
             capture = plan_capture(graph, region, settings)
             graph = capture.graph if capture else graph
-        dump.scheduled(graph, refusals)
-        with timed("build"):
-            artifacts = devices.build((step for step in graph.steps if isinstance(step, Kernel)), settings)
+            dump.scheduled(graph, refusals)
+            artifacts = build_graph(graph, settings)
         dump.built(artifacts)
         with timed("write"):
             program = _write(graph, artifacts, region, capture)
@@ -88,22 +90,28 @@ def compile_region(region: Region, settings: Settings) -> Compiled:
     return compiled
 
 
-def lower_region(region: Region, settings: Settings, options: Options, dump: Dump) -> Graph[Stage]:
-    dump.traced(region.module)
-    with timed("lower"):
-        rewrite_aten(region.module, region.input_aliases, settings.rng == "fused")
-        stages = lower_graph(region.module, region.inputs, options, region.visible_outputs)
-        stages.expendable.update(stages.inputs[at] for at in region.activations)  # type: ignore[misc]
-    dump.lowered(stages)
+def options_for(context: Context) -> Options:
+    def compile_subgraph(module: GraphModule) -> Program:
+        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+        return compile_region(Region(Role.SUBGRAPH, module, inputs), context).program
+
+    on_error = functools.partial(report_internal_error, context.settings.strict)
+    return Options(devices.targets(context.settings), devices.library, compile_subgraph, on_error)
+
+
+def lower_region(region: Region, settings: Settings, options: Options) -> Graph[Stage]:
+    rewrite_aten(region.module, region.input_aliases, settings.rng == "fused")
+    stages = lower_graph(region.module, region.inputs, options, region.visible_outputs)
+    stages.expendable.update(stages.inputs[at] for at in region.activations)  # type: ignore[misc]
     return stages
 
 
-def schedule_region(
-    region: Region, options: Options, dump: Dump, settings: Settings
-) -> tuple[Graph[Kernel], list[RefusedFusion]]:
-    """The stages that need no device, for the targets of `options`."""
-    with _lock:
-        return schedule(lower_region(region, settings, options, dump), options.target)  # type: ignore[arg-type]
+def schedule_graph(stages: Graph[Stage], options: Options) -> tuple[Graph[Kernel], list[RefusedFusion]]:
+    return schedule(stages, options.target)  # type: ignore[arg-type]
+
+
+def build_graph(graph: Graph[Kernel], settings: Settings) -> dict[Kernel, object]:
+    return devices.build((step for step in graph.steps if isinstance(step, Kernel)), settings)
 
 
 def plan_capture(graph: Graph[Kernel], region: Region, settings: Settings) -> Partition | None:
@@ -132,34 +140,11 @@ def _write(
 def observing(after_each: Callable[[], object] = list) -> Iterator[list[Compiled]]:
     """Collects what any thread compiles meanwhile."""
     seen: list[Compiled] = []
-
-    def observer(compiled: Compiled) -> None:
-        seen.append(compiled)
-        after_each()
-
-    _observers.append(observer)
+    observers.append(observer := lambda compiled: (seen.append(compiled), after_each()))  # type: ignore[func-returns-value]
     try:
         yield seen
     finally:
-        _observers.remove(observer)
-
-
-def is_observed() -> bool:
-    return bool(_observers)
-
-
-def options_for(settings: Settings) -> Options:
-    def compile_subgraph(module: GraphModule) -> Program:
-        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        return compile_region(Region.of(Role.SUBGRAPH, module, inputs), settings).program
-
-    on_error = functools.partial(recovery.report, settings.strict)
-    return Options(
-        devices.targets(settings),
-        devices.library,
-        compile_subgraph,
-        on_error,
-    )
+        observers.remove(observer)
 
 
 def _report(compiled: Compiled) -> None:
@@ -171,5 +156,5 @@ def _report(compiled: Compiled) -> None:
     for first, second, reason in compiled.refusals:
         log("fusion", f"{first.operator} and {second.operator} stay apart: {reason.value}  {second.line}")
     log("code", compiled.program.listing)
-    for observer in _observers:
+    for observer in observers:
         observer(compiled)

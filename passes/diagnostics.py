@@ -9,6 +9,7 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from compilebackend.passes.context import current
 
@@ -76,3 +77,15 @@ def noting_warnings() -> Iterator[list[str]]:
 
 def forget_warnings() -> None:
     _warned.clear()
+
+
+def report_internal_error(strict: bool, origin: Any, error: Exception) -> None:
+    """If it returns, the caller leaves the work at `origin` to ATen."""
+    if isinstance(error, CompilerError) and strict:
+        raise error
+    cause = f"{type(error).__name__}: {error}".strip()
+    message = f"internal error at {origin.operator}{f' ({origin.line})' if origin.line else ''}: {cause}"
+    if strict:
+        raise CompilerError(f"cb: {message}") from error
+    advice = "That region runs as ATen calls, which is right but slower. CB_STRICT=1 raises instead."
+    warn_once((origin.operator, type(error)), f"{message}\n{advice}")

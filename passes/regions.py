@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from compilebackend.torch_private import aot_autograd
+
 
 class Role(enum.Enum):
     INFERENCE = "inference"
@@ -37,16 +39,10 @@ class Region:
 
     @staticmethod
     def of(role: Role, module: GraphModule, inputs: Sequence[Any]) -> Region:
-        context = torch._guards.TracingContext.try_get()
-        facts = context.fw_metadata if context and role in (Role.INFERENCE, Role.FORWARD) else None
-        if facts is None:
+        if role not in (Role.INFERENCE, Role.FORWARD) or (facts := aot_autograd.facts()) is None:
             return Region(role, module, inputs)
-        first = facts.num_mutated_inp_runtime_indices + len(facts.tokens)
-        kinds = (info.output_type.name for info in facts.output_info)
-        aliases = frozenset(
-            first + at for at, kind in enumerate(kinds) if kind in ("alias_of_input", "is_input")
-        )
-        visible = facts.num_forward + len(facts.tokens) if role is Role.FORWARD else None
+        returned, aliases = aot_autograd.layout_of_results(facts)
+        visible = returned if role is Role.FORWARD else None
         return Region(role, module, inputs, visible, aliases, frozenset(facts.static_input_indices))
 
     @property

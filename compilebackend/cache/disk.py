@@ -1,4 +1,4 @@
-"""Keeps Python values in the store, for the version of cb that made them."""
+"""Keeps the memo's values in a folder, for the version of cb that made them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import pickle
 import torch
 
 from compilebackend.cache import environment, sources
+from compilebackend.cache.fingerprint import giving_up
 from compilebackend.cache.folder import Folder
 from compilebackend.passes.diagnostics import log
 from compilebackend.settings import Settings
@@ -17,28 +18,22 @@ from compilebackend.torch_private.fakes import real_tensors
 
 @dataclasses.dataclass(frozen=True)
 class Disk:
-    store: Folder
+    folder: Folder
     version: str
 
     def get(self, kind: str, key: object) -> object | None:
-        if (content := self.store.read(kind, self._name(key))) is None:
-            return None
-        try:
-            with real_tensors():  # or constants would come back as fake tensors
+        if (content := self.folder.read(kind, self._name(key))) is not None:
+            # Constants would come back as fake tensors.
+            with giving_up(f"ignored a {kind} that cannot be read"), real_tensors():
                 return pickle.loads(content)
-        except Exception as error:
-            log("cache", f"ignored a {kind} that cannot be read: {error!r}")
-            return None
+        return None
 
     def put(self, kind: str, key: object, value: object) -> None:
-        try:
-            with real_tensors():
-                content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        except Exception as error:
-            log("cache", f"{kind} not kept: {error!r}")
-            return
-        if sources.version() == self.version:
-            self.store.write(kind, self._name(key), content)
+        content = None
+        with giving_up(f"{kind} not kept"), real_tensors():
+            content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+        if content and sources.version() == self.version:
+            self.folder.write(kind, self._name(key), content)
 
     def _name(self, key: object) -> str:
         return hashlib.sha256(ascii((self.version, environment.variables(), key)).encode()).hexdigest()
@@ -48,6 +43,7 @@ def open_disk(settings: Settings) -> Disk | None:
     if not settings.cache or torch.compiler.config.force_disable_caches:
         return None
     if (version := sources.version()) is None:
-        log("cache", "not used: cb's source cannot be read, or has changed since this process imported it")
+        why = "cb's source cannot be read, or has changed since this process imported it"
+        log("cache", f"not used: {why}", settings.log)
         return None
     return Disk(Folder.at(settings.cache_dir), version)

@@ -11,26 +11,21 @@ import enum
 import hashlib
 import inspect
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
 import torch
-from torch._higher_order_ops.effects import has_effects
-from torch._library.utils import get_layout_constraint_tag
 from torch.fx import GraphModule, Node
 
 from compilebackend.cache import environment
 from compilebackend.passes.diagnostics import log
 from compilebackend.torch_private.fakes import FakeTensor, real_tensors
-from compilebackend.torch_private.operators import (
-    HigherOrderOperator,
-    OpOverload,
-    OpOverloadPacket,
-    schema_of,
-)
-from compilebackend.torch_private.tensors import is_zero_tensor, storage_id
+from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
+from compilebackend.torch_private.registrations import declaration
+from compilebackend.torch_private.tensors import is_zero_tensor, storage_id, without_transforms
 
 _PRINTED = (type(None), type(...), bool, int, str, bytes, torch.dtype, torch.layout, torch.memory_format)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -100,7 +95,7 @@ class Fingerprint:
         kind = type(value)
         if kind is Node:
             return self._nodes[value]
-        if kind in _PRINTED:
+        if kind in _PRINTED or kind is torch.device:
             return repr(value)
         if isinstance(value, (tuple, list)):
             return f"{kind.__name__}({','.join(map(self._text, value))})"
@@ -113,13 +108,7 @@ class Fingerprint:
         if isinstance(value, _SYMBOLIC):
             return self._symbolic(value)
         if overloads := overloads_of(value):
-            return f"{value} {[_declaration(op) for op in overloads if not is_builtin(op)]}"
-        return self._rare(value)
-
-    def _rare(self, value: Any) -> str:
-        kind = type(value)
-        if kind is torch.device:
-            return repr(value)
+            return f"{value} {[declaration(op) for op in overloads if not is_builtin(op)]}"
         if kind is complex:
             return f"complex {self._text((value.real, value.imag))}"
         if kind in (slice, range):
@@ -161,8 +150,7 @@ class Fingerprint:
             raise Uncacheable("it has a sparse, nested or quantized tensor")
         device = tensor.fake_device if type(tensor) is FakeTensor else tensor.device
         self._devices.add(device)
-        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            tensor = torch._C._functorch.get_unwrapped(tensor)
+        tensor = without_transforms(tensor)
         storage = self._storages.setdefault(storage_id(tensor), len(self._storages))
         layout = self._text((*tensor.shape, *tensor.stride(), tensor.storage_offset()))
         bits = tensor.requires_grad, tensor.is_conj(), tensor.is_neg(), is_zero_tensor(tensor)
@@ -179,11 +167,6 @@ class Fingerprint:
         return "end of graph"
 
 
-def _declaration(op: OpOverload) -> object:
-    effects = has_effects(op), op in torch.fx.node._side_effectful_functions
-    return str(schema_of(op)), op.tags, get_layout_constraint_tag(op), effects
-
-
 def _notes(notes: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in notes if name not in _IGNORED_NOTES]
 
@@ -196,13 +179,10 @@ def _target(module: GraphModule, node: Node) -> Any:
         return node.target, method if inspect.isfunction(method) and _is_foreign(method) else None
     if node.op not in ("get_attr", "call_module"):
         return node.target
-    value: Any = module
-    for name in node.target.split("."):
-        value = getattr(value, name)
-    if isinstance(value, torch.Tensor):
-        literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
-        if not literal:
-            raise Uncacheable("it holds a tensor that its owner may change")
+    value = operator.attrgetter(node.target)(module)
+    is_literal = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+    if isinstance(value, torch.Tensor) and not is_literal:
+        raise Uncacheable("it holds a tensor that its owner may change")
     return value
 
 

@@ -15,7 +15,6 @@ import stat
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,15 +38,12 @@ class Usage(NamedTuple):
     entries: int = 0
     bytes: int = 0
 
-    def plus(self, size: int) -> Usage:
-        return Usage(self.entries + 1, self.bytes + size)
-
 
 class _File(NamedTuple):
     last_used: float
     size: int
     kind: str
-    path: str
+    path: Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,26 +97,23 @@ class Folder:
 
     def trim(self) -> None:
         """Removes abandoned files, and the entries used least recently if the folder is nearly full."""
-        files = sorted(self._files())
+        files = self._files()
         excess = sum(file.size for file in files) - self.limit * TRIMMED_SHARE
         for file in files:
             abandoned = time.time() - file.last_used > ABANDONED_SECONDS
             if abandoned if file.kind == _PARTIAL else excess > 0:
-                _remove(file.path)
+                file.path.unlink(missing_ok=True)
                 excess -= file.size
 
     def usage(self) -> dict[str, Usage]:
-        found: dict[str, Usage] = {}
-        for file in self._files():
-            found[file.kind] = found.get(file.kind, Usage()).plus(file.size)
-        return dict(sorted(found.items()))
+        files = self._files()
+        kinds = sorted({file.kind for file in files})
+        return {kind: _usage([file for file in files if file.kind == kind]) for kind in kinds}
 
     def clear(self) -> Usage:
-        removed = Usage()
-        for file in list(self._files()):
-            _remove(file.path)
-            removed = removed.plus(file.size)
-        return removed
+        for file in (files := self._files()):
+            file.path.unlink(missing_ok=True)
+        return _usage(files)
 
     def problem(self) -> str | None:
         """Why entries cannot be read or written, as the end of a sentence about the folder."""
@@ -131,15 +124,16 @@ class Folder:
             return exposure
         return None if os.access(nearest, os.W_OK | os.X_OK) else "cannot be written"
 
-    def _files(self) -> Iterator[_File]:
-        if not self.path.is_dir():
-            return
-        with os.scandir(self.path) as listing:
-            for item in listing:
-                if (match := _OWN_FILE.fullmatch(item.name)) and item.is_file(follow_symlinks=False):
-                    with contextlib.suppress(FileNotFoundError):  # another process has just removed it
-                        facts = item.stat(follow_symlinks=False)
-                        yield _File(facts.st_mtime, facts.st_size, match[1] or _PARTIAL, item.path)
+    def _files(self) -> list[_File]:
+        """The least recently used first."""
+        found = []
+        for path in self.path.iterdir() if self.path.is_dir() else ():
+            with contextlib.suppress(FileNotFoundError):  # another process has just removed it
+                if (match := _OWN_FILE.fullmatch(path.name)) and stat.S_ISREG(
+                    (facts := path.lstat()).st_mode
+                ):
+                    found.append(_File(facts.st_mtime, facts.st_size, match[1] or _PARTIAL, path))
+        return sorted(found)
 
     def _is_exposed(self) -> bool:
         try:
@@ -153,6 +147,10 @@ class Folder:
     def _warn(self, trouble: str) -> None:
         advice = "CB_CACHE_DIR names another folder, and CB_CACHE=0 turns the cache off."
         diagnostics.warn_once((__name__, self.path), f"the cache in {self.path} {trouble} {advice}")
+
+
+def _usage(files: list[_File]) -> Usage:
+    return Usage(len(files), sum(file.size for file in files))
 
 
 def _exposure(facts: os.stat_result) -> str | None:
@@ -177,10 +175,5 @@ def _replace(path: Path, content: bytes) -> None:
         with contextlib.suppress(FileNotFoundError):  # the cache was cleared meanwhile
             os.replace(partial, path)
     except BaseException:
-        _remove(partial)
+        Path(partial).unlink(missing_ok=True)
         raise
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from compilebackend.dump import standalone
@@ -23,6 +22,7 @@ from compilebackend.passes.lowering.symbolic import Symbols
 from compilebackend.passes.regions import Region
 from compilebackend.passes.schedule.fuse import RefusedFusion
 from compilebackend.program.program import Program
+from compilebackend.torch_private.fakes import real_tensors
 
 _ENDING = """
 
@@ -75,7 +75,7 @@ class Dump:
         opening = f"from {standalone.__name__} import demonstrate, example, load_parts\n"
         self._write("program.py", opening + program.source + _ENDING.format(inputs=inputs))
         try:
-            with unset_fake_temporarily():  # a GPU constant is copied to the CPU
+            with real_tensors():  # a GPU constant is copied to the CPU
                 self._write(standalone.PARTS, pickle.dumps(program))
         except Exception as error:  # a constant may be any object, with any `__reduce__`
             message = f"some programs in CB_DUMP will not run by themselves: {error}"

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch._dynamo.guards import install_guard
-from torch._dynamo.source import GlobalStateSource
 from torch.fx import GraphModule, Node
+
+from compilebackend.torch_private.cuda import current_device
+from compilebackend.torch_private.dynamo import add_guard
 
 
 def spell_out_current_gpu(module: GraphModule) -> None:
     if not torch.cuda.is_initialized() or torch.cuda.device_count() < 2:
         return
-    current = torch.device("cuda", torch.cuda.current_device())
+    current = torch.device("cuda", index := current_device())
     graphs = [each for each in module.modules() if isinstance(each, GraphModule)]
     changed = {each for each in graphs for node in each.graph.nodes if _spell_out(node, current)}
     for each in changed:
         each.recompile()
-
-    def same_current_gpu(builder: Any, guard: Any) -> None:
-        holds = lambda _: torch._C._cuda_getDevice() == current.index
-        text = [f"torch.cuda.current_device() == {current.index}"]
-        builder.guard_manager.root.add_lambda_guard(holds, text, guard.user_stack)
-
-    if changed and torch._guards.TracingContext.try_get():
-        install_guard(GlobalStateSource().make_guard(same_current_gpu))
+    if changed:
+        add_guard(lambda _: current_device() == index, f"torch.cuda.current_device() == {index}")
 
 
 def _spell_out(node: Node, current: torch.device) -> bool:

@@ -2,39 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import symbolic_convert
 from torch.fx import GraphModule
 
 from compilebackend.program.program import Boxed
+from compilebackend.torch_private.aot_autograd import versions_to_advance
 from compilebackend.torch_private.fakes import FakeTensor
+from compilebackend.torch_private.gradients import set_grad_enabled
+from compilebackend.torch_private.per_call import advance_versions, autocast_disabled, is_any_autocast_enabled
 
 _PLAIN: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter, FakeTensor, bool, int, float, type(None))
 _PLAIN += (torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
 @dataclasses.dataclass(frozen=True)
-class Chores:
-    """The little that the wrappers would do for this program."""
+class Shortcut:
+    """The little that has to be done in place of AOTAutograd's wrappers."""
 
     written: tuple[int, ...]  # the inputs whose version counters advance
     suspends_modes: bool  # gradients or autocast are on, and the program must see neither
-
-
-def omit_profiler_marks() -> None:
-    """Dynamo would mark where the frame gathers the graph's arguments, for 4 us a call with no profiler on.
-
-    It writes that code after the backend returns, and runs its cleanup hooks after that.
-    """
-    if (translator := getattr(symbolic_convert.tls, "current_tx", None)) is not None:
-        unmarked = contextlib.ExitStack()
-        translator.output.add_cleanup_hook(unmarked.close)
-        unmarked.enter_context(torch._dynamo.config.patch(record_runtime_overhead=False))
 
 
 def has_plain_tensors(graph: GraphModule, inputs: Sequence[Any]) -> bool:
@@ -43,34 +33,23 @@ def has_plain_tensors(graph: GraphModule, inputs: Sequence[Any]) -> bool:
     return all(type(each) in _PLAIN for each in (*inputs, *results))
 
 
-def chores_for(graph: GraphModule, inputs: Sequence[Any], modes_are_on: bool) -> Chores | None:
-    """Reads the metadata of the inference graph that is being compiled. None if the wrappers have work."""
-    context = torch._guards.TracingContext.try_get()
-    if context is None or context.fakify_first_call or not has_plain_tensors(graph, inputs):
-        return None
-    facts = context.fw_metadata
-    # Inputs that share memory are merged into one, and a module's own parameters come before the others.
-    regrouped = len(facts.input_info) != len(inputs) or any(True for _ in graph.parameters())
-    regrouped = regrouped or any(True for _ in graph.buffers())
-    rebuilds = (
-        facts.num_mutated_inp_runtime_indices or facts.num_outputs_aliased or facts.num_intermediate_bases
-    )
-    extras = facts.tokens or facts.is_rng_op_functionalized or facts.dynamic_outputs
-    if regrouped or rebuilds or extras or facts.grad_enabled_mutation is not None:
-        return None
-    return Chores(tuple(facts.mutated_graph_handled_indices_seen_by_autograd), modes_are_on)
+def find(graph: GraphModule, inputs: Sequence[Any], modes_are_on: bool) -> Shortcut | None:
+    """For the inference graph that is being compiled. None if the wrappers have more work."""
+    written = versions_to_advance(graph, len(inputs)) if has_plain_tensors(graph, inputs) else None
+    return None if written is None else Shortcut(written, modes_are_on)
 
 
 def modes_are_on() -> bool:
     """Dynamo guards on both, so each call finds them as the compile did."""
-    return torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+    return torch.is_grad_enabled() or is_any_autocast_enabled()
 
 
-def call_directly(program: Boxed, chores: Chores, wrapped: Callable[..., Any]) -> Callable[..., Any]:
+def call_directly(program: Boxed, shortcut: Shortcut, wrapped: Callable[..., Any]) -> Callable[..., Any]:
     """Without AOTAutograd's wrappers. The first call takes them, as they check custom operators' results."""
-    run = _with_modes_suspended(program) if chores.suspends_modes else program
-    written, advance = chores.written, torch._C._increment_version
-    first = True
+    if shortcut.suspends_modes:
+        program = _without_gradients(program)
+        program = without_autocast(program) if is_any_autocast_enabled() else program
+    written, first = shortcut.written, True
 
     def call(*args: Any) -> Any:
         nonlocal first
@@ -78,25 +57,27 @@ def call_directly(program: Boxed, chores: Chores, wrapped: Callable[..., Any]) -
             first = False
             return wrapped(*args)
         if written:
-            advance([args[at] for at in written])
-        return run([*args])
+            advance_versions([args[at] for at in written])
+        return program([*args])
 
     return call
 
 
-def _with_modes_suspended(program: Boxed) -> Boxed:
-    is_enabled, enable = torch.is_grad_enabled, torch._C._set_grad_enabled
-
-    def without_gradients(args: list[Any]) -> Sequence[Any]:
-        before = is_enabled()
-        enable(False)
+def _without_gradients(program: Boxed) -> Boxed:
+    def call(args: list[Any]) -> Sequence[Any]:
+        before = torch.is_grad_enabled()
+        set_grad_enabled(False)
         try:
             return program(args)
         finally:
-            enable(before)
+            set_grad_enabled(before)
 
-    def without_either(args: list[Any]) -> Sequence[Any]:
-        with torch._C._DisableAutocast():
-            return without_gradients(args)
+    return call
 
-    return without_either if torch._C._is_any_autocast_enabled() else without_gradients
+
+def without_autocast(program: Boxed) -> Boxed:
+    def call(args: list[Any]) -> Sequence[Any]:
+        with autocast_disabled():
+            return program(args)
+
+    return call

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import operator
 import threading
 import weakref
 from collections.abc import Sequence
@@ -21,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from compilebackend import pipeline
 from compilebackend.frontend import recovery
+from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import warn_once
 from compilebackend.passes.freezing.arrange import Panels, arrange_weights
 from compilebackend.passes.freezing.constants import constants, hoist, split, weights_among
@@ -29,17 +29,16 @@ from compilebackend.passes.freezing.layers import Layer, fake
 from compilebackend.passes.freezing.siblings import concatenate_siblings
 from compilebackend.passes.regions import Region
 from compilebackend.program.program import Boxed, kept_once_captured
-from compilebackend.settings import Settings
+from compilebackend.torch_private.per_call import version_of
+from compilebackend.torch_private.storages import version
 
 _NOT_FINITE = (
     "Folding a norm or a scale into a frozen weight gives infinity or NaN, so its graph runs uncompiled. "
     "Turn `freeze` off for this model."
 )
 
-_version = operator.attrgetter("_version")
 
-
-def compile_frozen(region: Region, settings: Settings) -> Boxed | None:
+def compile_frozen(region: Region, context: Context) -> Boxed | None:
     """None if nothing can be derived from the region's weights. The region itself is left as it is."""
     graph = Graph()
     graph.output(graph.graph_copy(region.module.graph, {}))
@@ -59,13 +58,13 @@ def compile_frozen(region: Region, settings: Settings) -> Boxed | None:
     rest = dataclasses.replace(
         region, module=GraphModule(region.module, graph), inputs=inputs, static_inputs=static
     )
-    program = pipeline.compile_region(rest, settings).program.load()
+    program = pipeline.compile_region(rest, context).program.load()
     store = _Derived(GraphModule(region.module, derive), [each.stride() for each in derived])
 
     def call(args: list[Any]) -> Sequence[Any]:
         if (tensors := store.of([args[at] for at in sources])) is None:
             warn_once(__name__, _NOT_FINITE)
-            return recovery.Uncompiled(region.module).load()(args)
+            return recovery.as_aten_calls(region.module)(args)
         args += tensors
         return program(args)
 
@@ -132,9 +131,9 @@ class _Derived:
 
 def _versions(weights: list[Tensor]) -> list[int]:
     try:
-        return [*map(_version, weights)]
+        return [*map(version_of, weights)]
     except RuntimeError:  # tensors made under inference mode have no counter
-        return [0 if weight.is_inference() else weight._version for weight in weights]
+        return [*map(version, weights)]
 
 
 def _count_fused_writes(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -16,16 +16,10 @@ from torch import Tensor
 from torch.fx import Graph
 
 from compilebackend.passes.diagnostics import warn_once
+from compilebackend.torch_private.aot_autograd import overlapping
+from compilebackend.torch_private.per_call import has_storage, storage_address
 
-_KINDS = (Tensor, torch.nn.Parameter)
-_storage = torch._C._storage_address
 _address = Tensor.data_ptr
-
-
-def written_inputs(facts: Any, count: int) -> Collection[int]:
-    """By AOTAutograd's metadata. Where it has regrouped the `count` inputs, any of them may be written."""
-    written = {at for at, each in enumerate(facts.input_info) if each.mutates_data}
-    return range(count) if written and len(facts.input_info) != count else written
 
 
 def guarding_overlaps(
@@ -72,8 +66,8 @@ def guarding_overlaps(
 
 
 def _has_memory(x: Any) -> bool:
-    plain = type(x) in _KINDS and x.layout == torch.strided and not x.is_nested
-    return plain and torch._C._has_storage(x) and not x.is_meta
+    plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
+    return plain and has_storage(x) and not x.is_meta
 
 
 def _is_static(fake: Any) -> bool:
@@ -97,7 +91,8 @@ def _is_as_compiled(
         for other in reaching:
             if writes[at] or writes[other]:
                 a, b, touched = tensors[at], tensors[other], True
-                if _storage(a) != _storage(b) or a.itemsize != b.itemsize:  # torch compares element offsets
+                # Torch compares offsets in elements.
+                if storage_address(a) != storage_address(b) or a.itemsize != b.itemsize:
                     return False
         reaching.append(at)
     return not (touched or merged) or _merged(tensors, writes) == merged
@@ -107,11 +102,11 @@ def _merged(tensors: Sequence[Tensor], writes: list[bool]) -> list[list[tuple[in
     """The positions and offsets in each group of tensors that AOTAutograd would merge."""
     groups: dict[int, list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
-        groups[_storage(tensor)].append(position)
+        groups[storage_address(tensor)].append(position)
     found = []
     for group in groups.values():
         if len(group) > 1 and any(writes[position] for position in group):
             members = [tensors[position] for position in group]
-            chosen = sorted(torch._C._dynamo.guards.compute_overlapping_tensors(members, symbolic=False))
+            chosen = sorted(overlapping(members, symbolic=False))
             found += [[(group[at], members[at].storage_offset()) for at in chosen]] * bool(chosen)
     return found

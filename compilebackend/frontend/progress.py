@@ -9,10 +9,9 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-import torch
-
 from compilebackend.passes.context import Context
 from compilebackend.settings import Settings
+from compilebackend.torch_private.dynamo import after_each_frame
 
 PATIENCE_SECONDS = 3.0  # a shorter compile shows nothing
 REFRESH_SECONDS = 0.25
@@ -99,21 +98,18 @@ _line = _Line()
 
 @contextlib.contextmanager
 def showing(context: Context) -> Iterator[None]:
-    holder = object()
     try:
-        _line.hold(holder, context)
+        _line.hold(context, context)
         yield
     finally:
-        _line.release(holder)
+        _line.release(context)
 
 
 def show_while_dynamo_traces(settings: Settings) -> None:
     """Which takes longer than all that follows it. Call it from within the trace."""
-    callbacks = torch._dynamo.callback_handler
-    # `torch.compiler.reset()` removes the callback.
-    if _is_terminal() and _dynamo_finished not in callbacks.end_callbacks:
-        callbacks.register_end_callback(_dynamo_finished)
-    _line.hold(_dynamo_finished, Context(settings))
+    if _is_terminal():
+        after_each_frame(_dynamo_finished)
+        _line.hold(_dynamo_finished, Context(settings))
 
 
 def _dynamo_finished(details: object) -> None:

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo import exc, symbolic_convert
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
@@ -21,37 +19,18 @@ from compilebackend.passes.ir.steps import Call, Stage
 from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.program.program import Boxed
 from compilebackend.program.runtime import restride
-
-
-def report(strict: bool, origin: Origin, error: Exception) -> None:
-    if isinstance(error, diagnostics.CompilerError) and strict:
-        raise error
-    cause = f"{type(error).__name__}: {error}".strip()
-    message = f"internal error at {origin.operator}{f' ({origin.line})' if origin.line else ''}: {cause}"
-    if strict:
-        raise diagnostics.CompilerError(f"cb: {message}") from error
-    advice = "That region runs as ATen calls, which is right but slower. CB_STRICT=1 raises instead."
-    diagnostics.warn_once((origin.operator, type(error)), f"{message}\n{advice}")
+from compilebackend.torch_private import dynamo
 
 
 def report_tracing(strict: bool, module: GraphModule, error: Exception) -> None:
     """For a failure between Dynamo's graph and its regions. If it returns, that graph runs as it is."""
-    if strict or _steers_dynamo(error):
+    if strict or dynamo.is_steered_by(error):
         raise error
     cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
     line = next(filter(None, (origin_of(node).line for node in module.graph.nodes)), "")
     message = f"the graph that begins at ({line}) could not be traced: {cause}"
     advice = "It runs uncompiled, which is right but slower. CB_STRICT=1 raises instead."
     diagnostics.warn_once((line, type(error)), f"{message}\n{advice}")
-
-
-def _steers_dynamo(error: Exception) -> bool:
-    """Whether Dynamo answers it by tracing again, or by running the frame itself."""
-    if isinstance(error, (exc.RestartAnalysis, exc.SkipFrame)):
-        return True
-    translator = getattr(symbolic_convert.tls, "current_tx", None)
-    breaks_graph = translator is not None and not translator.output.has_user_defined_allowed_in_graph
-    return breaks_graph and isinstance(error, exc.exceptions_allowed_to_be_fallback)
 
 
 def as_dynamo_traced(owner: GraphModule, graph: Graph) -> Callable[..., Any]:
@@ -84,24 +63,19 @@ def blame(error: Exception, module: GraphModule) -> Origin:
     return origin_of(next((node for node in reversed(nodes) if node.op == "call_function"), nodes[-1]))
 
 
-@dataclasses.dataclass(frozen=True)
-class Uncompiled:
-    """A graph that runs as it was traced."""
+def as_aten_calls(module: GraphModule) -> Boxed:
+    """Runs a region as it was traced."""
+    traced = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
+    # A compiled forward lays out saved tensors as it likes, and a traced `view` may not hold for them.
+    strides = {at: fake.stride() for at, fake in enumerate(traced) if _has_static_strides(fake)}
 
-    module: GraphModule
+    def call(args: list[Any]) -> Sequence[Any]:
+        for at, wanted in strides.items():
+            if args[at].stride() != wanted:
+                args[at] = restride(args[at], args[at].shape, wanted, args[at].dtype)
+        return module.forward(*args)
 
-    def load(self) -> Boxed:
-        traced = [node.meta.get("val") for node in self.module.graph.find_nodes(op="placeholder")]
-        # A compiled forward lays out saved tensors as it likes, and a traced `view` may not hold for them.
-        strides = {at: fake.stride() for at, fake in enumerate(traced) if _has_static_strides(fake)}
-
-        def call(args: list[Any]) -> Sequence[Any]:
-            for at, wanted in strides.items():
-                if args[at].stride() != wanted:
-                    args[at] = restride(args[at], args[at].shape, wanted, args[at].dtype)
-            return self.module.forward(*args)
-
-        return call
+    return call
 
 
 def _has_static_strides(fake: Any) -> bool:

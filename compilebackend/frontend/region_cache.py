@@ -9,32 +9,54 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-import torch
-
+from compilebackend import pipeline
 from compilebackend.cache import environment
 from compilebackend.cache.fingerprint import Fingerprint, giving_up
-from compilebackend.passes.regions import Region
+from compilebackend.frontend.direct import Shortcut
+from compilebackend.passes.context import Context
+from compilebackend.passes.diagnostics import counters, log
+from compilebackend.passes.ir.steps import Strided
+from compilebackend.passes.regions import Region, Role
+from compilebackend.program.program import Program
 from compilebackend.settings import Settings
+from compilebackend.torch_private.dynamo import size_guards
+
+
+@dataclasses.dataclass(frozen=True)
+class Executable:
+    """All that is left of a region once it is compiled."""
+
+    role: Role
+    program: Program
+    output_strides: tuple[tuple[int, ...] | None, ...]  # of a forward, where they are static
+    shortcut: Shortcut | None = None  # None: it needs AOTAutograd's wrappers
+
+
+def compiled_or_found(region: Region, context: Context, cached: bool) -> Executable:
+    key = region_key(region, context.settings) if cached else None
+    if key and (found := context.memo.get("region", key)):
+        counters["cache_hits"] += 1
+        log("cache", f"{region.role.value} region hit")
+        return found
+    relied_on = len(size_guards())
+    compiled = pipeline.compile_region(region, context)
+    outputs = compiled.graph.outputs if region.role is Role.FORWARD else []
+    executable = Executable(region.role, compiled.program, tuple(map(_static_strides, outputs)))
+    if key and not context.warnings and len(size_guards()) == relied_on:  # a hit would repeat neither
+        context.memo.put("region", key, executable)
+    return executable
 
 
 def region_key(region: Region, settings: Settings) -> object | None:
-    fingerprint = Fingerprint()
     with giving_up(f"{region.role.value} region not cached"):
-        fingerprint.add(environment.flags(settings))
-        fingerprint.add(*(getattr(region, field.name) for field in dataclasses.fields(region)))
         # A backward tells gradients, inputs and saved activations apart by their names.
         placeholders = region.module.graph.find_nodes(op="placeholder")
-        fingerprint.add([node.name.partition("_")[0].rstrip("0123456789") for node in placeholders])
+        names = [node.name.partition("_")[0].rstrip("0123456789") for node in placeholders]
+        (fingerprint := Fingerprint()).add(environment.flags(settings), region, names)
         return fingerprint.digest(), fingerprint.hints
     return None
 
 
-def shape_env() -> Any:
-    """That of the compile in progress, or None."""
-    context = torch._guards.TracingContext.try_get()
-    return context.fake_mode.shape_env if context and context.fake_mode else None
-
-
-def guards() -> list[Any]:
-    """The conditions on symbolic sizes that the compile in progress has relied on so far."""
-    return [guard.expr for guard in env.guards] if (env := shape_env()) else []
+def _static_strides(output: Any) -> Any:
+    strides = output.final_strides if isinstance(output, Strided) else None
+    return strides if strides is not None and all(isinstance(step, int) for step in strides) else None

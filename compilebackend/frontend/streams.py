@@ -10,14 +10,13 @@ from torch.fx import GraphModule, Node
 
 from compilebackend.passes import diagnostics
 from compilebackend.passes.lowering.graph import origin_of
+from compilebackend.torch_private.dynamo import users_stream
 
 
-def switches_streams(module: GraphModule) -> bool:
-    return any(_stream_of(node) is not None for node in module.graph.nodes)
-
-
-def with_streams_applied(module: GraphModule) -> GraphModule:
-    """Dynamo leaves each operator's stream as a note, which running the graph as it stands would ignore."""
+def with_streams_applied(module: GraphModule) -> GraphModule | None:
+    """None if it has only one. Dynamo leaves each operator's stream as a note, which a graph would ignore."""
+    if all(_stream_of(node) is None for node in module.graph.nodes):
+        return None
     graph = copy.deepcopy(module.graph)
     moved = [node for node in graph.nodes if _stream_of(node) is not None]
     line = origin_of(moved[0]).line
@@ -32,13 +31,10 @@ def with_streams_applied(module: GraphModule) -> GraphModule:
 
 
 def call_on_stream(index: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
-
-    with get_external_object_by_index(index):
+    with users_stream(index):
         return function(*args, **kwargs)
 
 
 def _stream_of(node: Node) -> int | None:
-    """A position in Dynamo's table of the user's objects."""
     launches = node.op == "call_function" and hasattr(node.target, "namespace")
     return node.meta.get("custom", {}).get("stream") if launches else None

@@ -71,7 +71,7 @@ class Literals:
             if target in _BINDINGS:
                 return _BINDINGS[target]
             path = "torch.ops"
-            for part in (target.namespace, name_of(target), target._overloadname):
+            for part in (target.namespace, *target.__name__.split(".")):
                 path = _attribute(path, part)
             prefix = "own" if target.namespace == "cb" else target.namespace  # kernels' names begin with cb
             return self._defined(f"{prefix}_{name_of(target)}", path)

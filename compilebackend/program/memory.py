@@ -16,7 +16,7 @@ ARENA_ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 
 @dataclasses.dataclass
-class Block:
+class Statement:
     """What one line of the program does: a call, a GPU kernel, or a run of CPU kernels."""
 
     steps: list[Kernel | Call]
@@ -31,34 +31,33 @@ def storages(step: Kernel | Call) -> list[Buffer]:
     return list(dict.fromkeys(buffer.storage for buffer in (*step.reads, *step.writes, *made)))
 
 
-def plan_memory(graph: Graph[Kernel]) -> list[Block]:
-    blocks = [Block(steps) for steps in _grouped(graph.steps)]
-    first: dict[Buffer, Block] = {}
-    last: dict[Buffer, Block] = {}
+def plan_memory(graph: Graph[Kernel]) -> list[Statement]:
+    statements = [Statement(steps) for steps in _grouped(graph.steps)]
+    first: dict[Buffer, Statement] = {}
+    last: dict[Buffer, Statement] = {}
     given = {each for each in graph.inputs if isinstance(each, Buffer)}
-    for block in blocks:
-        for step in block.steps:
+    for statement in statements:
+        for step in statement.steps:
             given.update(step.produces if isinstance(step, Call) else ())
             for storage in storages(step):
-                first.setdefault(storage, block)
-                last[storage] = block
+                first.setdefault(storage, statement)
+                last[storage] = statement
     returned = {buffer.storage for buffer in graph.returned}
-    internal: dict[int, list[Buffer]] = {id(block): [] for block in blocks}
-    for storage, block in first.items():
+    for storage, statement in first.items():
         if storage.name in graph.constants and not storage.version:
             continue
-        brief = last[storage] is block and storage not in returned
-        if storage not in given and brief and _is_run(block.steps[0]) and _fits_arena(storage):
-            internal[id(block)].append(storage)
+        brief = last[storage] is statement and storage not in returned
+        if storage not in given and brief and _is_run(statement.steps[0]) and _fits_arena(storage):
+            statement.arena[storage] = 0  # placed below
             continue
         if storage not in given:
-            block.allocates.append(storage)
+            statement.allocates.append(storage)
         if storage not in returned:
             last[storage].frees.append(storage)
-    for block in blocks:
-        if internal[id(block)]:
-            _fill_arena(block, internal[id(block)])
-    return blocks
+    for statement in statements:
+        if statement.arena:
+            _fill_arena(statement)
+    return statements
 
 
 def _is_run(step: Kernel | Call) -> bool:
@@ -85,11 +84,11 @@ def _grouped(steps: Sequence[Kernel | Call]) -> Iterator[list[Kernel | Call]]:
         yield run
 
 
-def _fill_arena(block: Block, buffers: Sequence[Buffer]) -> None:
+def _fill_arena(statement: Statement) -> None:
     """Each buffer takes the first gap that is wide enough."""
-    touched = [storages(step) for step in block.steps]
+    touched = [storages(step) for step in statement.steps]
     last = {storage: position for position, group in enumerate(touched) for storage in group}
-    waiting = set(buffers)
+    waiting = set(statement.arena)
     live: list[tuple[int, int, int]] = []  # start, end, and the last kernel that uses it
     for position, group in enumerate(touched):
         live = [each for each in live if each[2] >= position]
@@ -103,5 +102,5 @@ def _fill_arena(block: Block, buffers: Sequence[Buffer]) -> None:
                     break
                 offset = max(offset, end)
             live.append((offset, offset + size, last[storage]))
-            block.arena[storage] = offset
-            block.arena_bytes = max(block.arena_bytes, offset + size)
+            statement.arena[storage] = offset
+            statement.arena_bytes = max(statement.arena_bytes, offset + size)

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import torch
 
+from compilebackend.torch_private.cuda import is_capturing
+
 Boxed = Callable[[list[Any]], Sequence[Any]]  # may empty the list that it is given
 
 
@@ -55,7 +57,7 @@ def kept_once_captured(program: Boxed) -> Boxed:
     """For one that owns GPU memory: nothing tells when the user's CUDA graph stops pointing into that."""
 
     def call(args: list[Any]) -> Sequence[Any]:
-        if torch._C._cuda_isCurrentStreamCapturing():
+        if is_capturing():
             _captured.add(program)
         return program(args)
 

@@ -1,9 +1,9 @@
-"""What generated programs call, apart from kernels and operators."""
+"""What generated programs call, apart from kernels and operators. They import every name here."""
 
+# ruff: noqa: F401
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,40 +12,14 @@ from torch import Tensor
 
 from compilebackend.cpu_kernels.runtime.pages import on_huge_pages
 from compilebackend.passes.diagnostics import CompilerError
-from compilebackend.passes.propagation.checks import conform
+from compilebackend.passes.propagation.checks import conform, copy_with_strides
 from compilebackend.program.program import Boxed
+from compilebackend.torch_private.cuda import restore_device, set_device
+from compilebackend.torch_private.cuda import stream_handle as raw_stream
 from compilebackend.torch_private.fakes import real_tensors
+from compilebackend.torch_private.per_call import empty_cpu, empty_cuda, holders, view
 from compilebackend.torch_private.readers import has_readers, listen
 from compilebackend.torch_private.tensors import is_zero_tensor
-
-__all__ = [
-    "cond",
-    "conform",
-    "empty_cpu",
-    "empty_cuda",
-    "inherit",
-    "invoke_subgraph",
-    "on_device",
-    "on_huge_pages",
-    "plain",
-    "raw_stream",
-    "restride",
-    "retyped",
-    "scan",
-    "set_device",
-    "shared_view",
-    "unpacked",
-    "view",
-    "while_loop",
-    "while_loop_stack_output",
-]
-
-# These skip the dispatcher, which costs more than a small kernel.
-empty_cpu = torch._C._dynamo.guards._empty_strided_cpu
-empty_cuda = torch._C._dynamo.guards._empty_strided_cuda
-view = torch._C._dynamo.guards._reinterpret_tensor
-raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-set_device: Any = getattr(torch._C, "_cuda_exchangeDevice", None)
 
 Ints = Sequence[int]
 
@@ -54,15 +28,13 @@ def on_device(index: int) -> Callable[[Boxed], Boxed]:
     listen()  # for `inherit`
 
     def decorate(call: Boxed) -> Boxed:
-        restore = torch._C._cuda_maybeExchangeDevice
-
         @functools.wraps(call)
         def guarded(args: list[Any]) -> Sequence[Any]:
             previous = set_device(index)
             try:
                 return call(args)
             finally:
-                restore(previous)
+                restore_device(previous)
 
         return guarded
 
@@ -79,15 +51,9 @@ def retyped(base: Tensor, dtype: torch.dtype, shape: Ints, strides: Ints, offset
     return base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), start, shape, strides)
 
 
-def _holders(tensor: Tensor) -> tuple[int, ...]:
-    storage = tensor.untyped_storage()
-    shared = torch._C._storage_Use_Count(storage._cdata)
-    return sys.getrefcount(tensor), tensor._use_count(), sys.getrefcount(storage), shared, storage.resizable()
-
-
 def inherit(donor: Tensor, shape: Ints, strides: Ints) -> Tensor:
     """An empty tensor, in the donor's memory if only the caller's one variable can still reach that."""
-    if _holders(donor) == _ALONE and not has_readers(donor.untyped_storage()):
+    if holders(donor) == _ALONE and not has_readers(donor.untyped_storage()):
         return view(donor, shape, strides, 0)
     return torch.empty_strided(shape, strides, dtype=donor.dtype, device=donor.device)
 
@@ -96,7 +62,7 @@ def _count_alone() -> tuple[int, ...]:
     """Reference counts differ between versions of Python and torch, so they are measured on a like call."""
     with real_tensors():
         variable = empty_cpu((1,), (1,), torch.float32)
-        return (lambda donor: _holders(donor))(variable)
+        return (lambda donor: holders(donor))(variable)
 
 
 _ALONE = _count_alone()
@@ -123,10 +89,7 @@ def restride(tensor: Tensor, shape: Ints, strides: Ints, dtype: torch.dtype) -> 
     same = all(n == 1 or a == b for n, a, b in zip(shape, strides, tensor.stride()))
     if tensor.dtype is dtype and (same or not tensor.numel()):
         return view(tensor, tuple(shape), tuple(strides), 0)
-    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
-    distinct = tuple(slice(None) if step else slice(1) for step in strides)
-    copy[distinct].copy_(tensor[distinct])
-    return copy
+    return copy_with_strides(tensor, strides, dtype)
 
 
 def cond(predicate: Any, if_true: Boxed, if_false: Boxed, operands: Sequence[Any]) -> Sequence[Any]:

@@ -29,7 +29,7 @@ from compilebackend.passes.regions import Unguarded
 from compilebackend.passes.rewrites.editing import starts_collective
 from compilebackend.program import runtime
 from compilebackend.program.literals import Literals, sizes_of, tuple_of
-from compilebackend.program.memory import Block, plan_memory
+from compilebackend.program.memory import Statement, plan_memory
 from compilebackend.program.program import Loadable, Program
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
@@ -92,22 +92,22 @@ class _Writer:
 
     def program(self, unguarded: Unguarded) -> Program:
         self._receive(unguarded)
-        for block in plan_memory(self.graph):
-            self._describe(block)
-            for storage in block.allocates:
-                self._allocate(storage, block.frees)
-            step = block.steps[0]
+        for statement in plan_memory(self.graph):
+            self._describe(statement)
+            for storage in statement.allocates:
+                self._allocate(storage, statement.frees)
+            step = statement.steps[0]
             if isinstance(step, Call) and isinstance(step.target, Subgraph):
-                self._enter(step, block.frees)
+                self._enter(step, statement.frees)
                 continue
             if isinstance(step, Call):
                 self._call(step)
             elif step.device.type == "cpu":
-                self._run(block)
+                self._run(statement)
             else:
                 self._launch(step)
-            if block.frees:
-                self.lines.append(f"del {', '.join(map(self._name, block.frees))}")
+            if statement.frees:
+                self.lines.append(f"del {', '.join(map(self._name, statement.frees))}")
         self._return()
 
         constants = dict(self.literals.constants)
@@ -158,9 +158,9 @@ class _Writer:
             repair = f"{name} = restride({name}, {shape}, {strides}, {buffer.dtype})"
             self.lines.append(f"if {' or '.join(tests)}: {repair}")
 
-    def _describe(self, block: Block) -> None:
+    def _describe(self, statement: Statement) -> None:
         origins: list[Origin] = []
-        for step in block.steps:
+        for step in statement.steps:
             origins += [step.origin, *step.absorbed] if isinstance(step, Call) else step.origins
         lines = list(dict.fromkeys(origin.line for origin in origins if origin.line))
         self.lines += map(comment, lines[:MAX_COMMENT_LINES])
@@ -206,21 +206,23 @@ class _Writer:
         arguments += [text for text, _ in self._numbers(kernel)]
         self.lines.append(f"{self._loadable(kernel.name, self.artifacts[kernel])}({', '.join(arguments)})")
 
-    def _run(self, block: Block) -> None:
+    def _run(self, statement: Statement) -> None:
         from compilebackend.cpu_kernels.runtime.runs import InArena, Run  # a GPU program never needs LLVM
 
-        kernels = [step for step in block.steps if isinstance(step, Kernel)]
+        kernels = [step for step in statement.steps if isinstance(step, Kernel)]
         values: dict[tuple[str, str], int] = {}
         position = lambda value: values.setdefault(value, len(values))
         arguments = []
         for kernel in kernels:
             pointers = [
-                InArena(block.arena[each]) if each in block.arena else position((self._name(each), "t"))
+                InArena(statement.arena[each])
+                if each in statement.arena
+                else position((self._name(each), "t"))
                 for each, _ in kernel.pointers
             ]
             arguments.append((*pointers, *map(position, self._numbers(kernel))))
         artifacts = tuple(self.artifacts[kernel] for kernel in kernels)
-        run = Run(artifacts, tuple(arguments), "".join(kind for _, kind in values), block.arena_bytes)
+        run = Run(artifacts, tuple(arguments), "".join(kind for _, kind in values), statement.arena_bytes)
         name = self._loadable(kernels[0].name if len(kernels) == 1 else f"run_of_{len(kernels)}", run)
         self.lines.append(f"{name}({', '.join(text for text, _ in values)})")
 

@@ -13,6 +13,8 @@ from compilebackend.torch_private.native import library
 is_capturing: Any = getattr(torch._C, "_cuda_isCurrentStreamCapturing", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 stream_handle: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+set_device: Any = getattr(torch._C, "_cuda_exchangeDevice", None)  # it returns the one before
+restore_device: Any = getattr(torch._C, "_cuda_maybeExchangeDevice", None)  # which creates no context
 # (tensors, addresses, positions): compares all the parameters' addresses in one call.
 same_addresses: Any = getattr(torch._C, "_tensors_data_ptrs_at_indices_equal", None)
 # Frees the cuBLAS workspace of one stream. Torch 2.11 lacks it, and Python is only offered clearing all.

@@ -23,9 +23,9 @@ from compilebackend.passes.lowering.registry import Unsupported, overloads, requ
 from compilebackend.passes.lowering.user_kernels import UserKernel
 from compilebackend.passes.propagation.aliasing import original
 from compilebackend.passes.propagation.checks import checked_call
-from compilebackend.passes.propagation.registrations import is_collective, is_custom
 from compilebackend.passes.rewrites.editing import is_view
 from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.registrations import is_collective, is_custom
 from compilebackend.torch_private.trees import tree_leaves
 
 aten = torch.ops.aten

@@ -8,29 +8,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
 
-from compilebackend.passes.propagation.registrations import has_kernel, is_custom
-from compilebackend.passes.propagation.signature import bind, returned_argument
-from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.passes.propagation.signature import returned_argument
+from compilebackend.torch_private.operators import OpOverload, by_name, name_of, schema_of
+from compilebackend.torch_private.registrations import can_functionalize, is_custom, unregister
 
 _NAMESPACE = "cb_unaliased"
-_LAYOUT_TAGS = (
-    "needs_exact_strides",
-    "needs_contiguous_strides",
-    "needs_fixed_stride_order",
-    "flexible_layout",
-)
-_KEPT_TAGS = (*_LAYOUT_TAGS, "cudagraph_unsafe", "nondeterministic_seeded")
-_libraries: dict[str, torch.library.Library] = {}
-_originals: dict[str, OpOverload] = {}
-_bodies: dict[str, Callable[..., Any]] = {}
+_KEPT_TAGS = re.compile(r"needs_\w*stride\w*|flexible_layout|cudagraph_unsafe|nondeterministic_seeded")
+_twins: dict[str, tuple[OpOverload, Callable[..., Any], torch.library.Library]] = {}  # and what each calls
 
 
 def needs_twin(op: Any) -> bool:
     if not isinstance(op, OpOverload) or all(result.alias_info is None for result in schema_of(op).returns):
         return False
-    return is_custom(op) and not can_auto_functionalize(op) and not has_kernel(op, "Functionalize")
+    return is_custom(op) and not can_functionalize(op)
 
 
 def call_twin(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -38,7 +29,7 @@ def call_twin(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> An
     others = twin(op)(*args, **kwargs)
     sources = [returned_argument(op, result) for result in schema_of(op).returns]
     remaining = iter(_unpacked(others, sources.count(None)))
-    arguments = bind(op, args, kwargs)
+    arguments = [*by_name(op, args, kwargs).values()]
     return _packed([next(remaining) if source is None else arguments[source] for source in sources])
 
 
@@ -56,26 +47,25 @@ def twin(op: OpOverload) -> Callable[..., Any]:
     spellings = {"List[Tensor]": "Tensor[]", "Optional[Tensor]": "Tensor?", "int": "SymInt"}
     returns = ", ".join(spellings.get(kind := str(schema.returns[index].type), kind) for index in kept)
     name = re.sub(r"\W+", "_", op.name())
-    if name in _libraries:  # the operator was defined anew
-        _libraries[name]._destroy()
-    library = _libraries[name] = torch.library.Library(_NAMESPACE, "FRAGMENT")
-    library.define(
-        f"{name}{parameters} -> ({returns})", tags=[tag for tag in op.tags if tag.name in _KEPT_TAGS]
-    )
+    if name in _twins:  # the operator was defined anew
+        unregister(_twins[name][2])
+    library = torch.library.Library(_NAMESPACE, "FRAGMENT")
+    _twins[name] = op, without_aliases, library
+    tags = [tag for tag in op.tags if _KEPT_TAGS.fullmatch(tag.name)]
+    library.define(f"{name}{parameters} -> ({returns})", tags=tags)
     library.impl(name, without_aliases, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_NAMESPACE}::{name}", without_aliases, lib=library)
-    _originals[name], _bodies[name] = op, without_aliases
     return getattr(getattr(torch.ops, _NAMESPACE), name).default
 
 
 def original(op: OpOverload) -> OpOverload:
     """The operator as the user knows it."""
-    return _originals[name_of(op)] if op.namespace == _NAMESPACE else op
+    return _twins[name_of(op)][0] if op.namespace == _NAMESPACE else op
 
 
 def to_call(op: OpOverload) -> Callable[..., Any]:
     """A twin is passed by, since torch would blame it for returning a view that its schema hides."""
-    return _bodies[name_of(op)] if op.namespace == _NAMESPACE else op
+    return _twins[name_of(op)][1] if op.namespace == _NAMESPACE else op
 
 
 def _unpacked(results: Any, count: int) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compilebackend.passes.ir.sizes import may_overlap
 from compilebackend.passes.ir.steps import leaves
 from compilebackend.passes.propagation import inference
 from compilebackend.passes.propagation.aliasing import to_call
@@ -71,9 +72,8 @@ def conform(
     Only strides can be repaired. Sizes, dtype and device have already steered tracing, so no conversion
     would give eager's result.
     """
-    if not isinstance(actual, torch.Tensor) or actual.layout is not torch.strided:
-        raise _mismatch(actual, op_name, position, sizes, strides, dtype, device)
-    if actual.dtype is not dtype or actual.device != device or not _agree(sizes, actual.shape):
+    strided = isinstance(actual, torch.Tensor) and actual.layout is torch.strided
+    if not strided or actual.dtype is not dtype or actual.device != device or not _agree(sizes, actual.shape):
         raise _mismatch(actual, op_name, position, sizes, strides, dtype, device)
     if is_zero_tensor(actual) or actual.is_neg() or actual.is_conj():
         actual = actual.clone()
@@ -90,10 +90,16 @@ def conform(
     if (wanted := _layout_for_copy(shape, strides)) is None:
         raise _mismatch(actual, op_name, position, sizes, strides, dtype, device)
     report(_stride_repair(op_name, position, describe(actual)))
-    repaired = torch.empty_strided(shape, wanted, dtype=dtype, device=device)
-    distinct = tuple(slice(None) if step else slice(1) for step in wanted)  # copy_ refuses an expanded target
-    repaired[distinct].copy_(actual[distinct])
-    return repaired
+    return copy_with_strides(actual, wanted, dtype)
+
+
+def copy_with_strides(tensor: torch.Tensor, strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    copy = torch.empty_strided(tensor.shape, strides, dtype=dtype, device=tensor.device)
+    distinct = tuple(
+        slice(None) if step else slice(1) for step in strides
+    )  # copy_ refuses an expanded target
+    copy[distinct].copy_(tensor[distinct])
+    return copy
 
 
 def _agree(declared: Declared, actual: tuple[int, ...]) -> bool:
@@ -108,12 +114,7 @@ def _layout_for_copy(shape: tuple[int, ...], strides: Declared) -> tuple[int, ..
     known = sorted(set(range(len(shape))) - set(unknown), key=lambda axis: -(strides[axis] or 0))
     dense = dense_strides(shape, unknown + known)
     layout = tuple(step if want is None else want for want, step in zip(strides, dense))
-    reach = 1
-    for step, size in sorted(zip(layout, shape)):
-        if size > 1 and step < reach:
-            return None
-        reach += step * (size - 1)
-    return layout
+    return None if may_overlap(shape, layout) else layout
 
 
 @functools.lru_cache(maxsize=256)

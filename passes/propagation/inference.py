@@ -4,25 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
 import torch
-from torch._subclasses.fake_tensor import (
-    DataDependentOutputException,
-    FakeTensorMode,
-    UnsupportedOperatorException,
-)
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-from compilebackend.passes.propagation.registrations import python_body
-from compilebackend.passes.propagation.sandbox import CannotInfer, Sandbox, storage_of, written_by
+from compilebackend.passes import memo
+from compilebackend.passes.propagation.sandbox import CannotInfer, Sandbox, written_by
 from compilebackend.passes.propagation.signature import (
     SYMBOLIC,
-    Call,
     TensorSpec,
     axis_order,
     dense_strides,
@@ -31,16 +22,17 @@ from compilebackend.passes.propagation.signature import (
     tensors_in,
     unbind,
 )
-from compilebackend.passes.propagation.symbols import Variable, materialize, number, rename, symbols_in
+from compilebackend.passes.propagation.symbols import NeutralSymbol, materialize, number, rename, symbols_in
+from compilebackend.torch_private import trees
+from compilebackend.torch_private.fakes import FakeTensorMode
+from compilebackend.torch_private.mocking import NEEDS_DATA, UnsupportedOperator, new_symbol
 from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.registrations import python_body
+from compilebackend.torch_private.tensors import storage_id
 
 _CONSTANTS = (bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _PASSABLE = (TensorSpec, sympy.Expr, type(None), torch.Generator, *_CONSTANTS)
-_SCALAR_MAKERS = {
-    int: "create_unbacked_symint",
-    float: "create_unbacked_symfloat",
-    bool: "create_unbacked_symbool",
-}
+_SCALARS = (int, float, bool)
 Autocast = tuple[str, torch.dtype] | None
 
 
@@ -62,44 +54,34 @@ class Outcome:
     failure: str | None = None
 
 
-_outcomes: weakref.WeakKeyDictionary[OpOverload, dict[Any, list[Outcome]]] = weakref.WeakKeyDictionary()
-
-
 def forget() -> None:
-    _outcomes.clear()
+    memo.held["inference"].clear()
 
 
 class Inference:
     """One call of a custom operator under the fake mode `mode`. `nested` instruments the mode of the run."""
 
-    def __init__(
-        self,
-        mode: FakeTensorMode,
-        op: OpOverload,
-        arguments: list[Any],
-        nested: Callable[[FakeTensorMode], None],
-    ) -> None:
+    def __init__(self, mode: FakeTensorMode, op: OpOverload, arguments: list[Any], nested: Callable) -> None:
         self.mode, self.op, self.nested = mode, op, nested
         self.tensors = tensors_in(arguments)
-        fixed = pytree.tree_map_only((torch.SymFloat, torch.SymBool), _specialized, arguments)
+        fixed = trees.tree_map_only((torch.SymFloat, torch.SymBool), _specialized, arguments)
         described = describe(fixed)
-        self.variables = [Variable.of(i, s, mode.shape_env) for i, s in enumerate(symbols_in(described))]
+        self.variables = [NeutralSymbol.of(i, s, mode.shape_env) for i, s in enumerate(symbols_in(described))]
         self.arguments = rename(described, {v.outer: v.neutral for v in self.variables})
         self.hints = {v.neutral: v.hint for v in self.variables if v.hint is not None}
         self.device = home_device(arguments)
 
     def outcome(self, autocast: Autocast = None) -> Outcome:
         """Raises `CannotInfer`. Adds no guard to the caller's graph."""
-        leaves = pytree.tree_leaves(self.arguments)
+        leaves = trees.tree_leaves(self.arguments)
         if odd := [leaf for leaf in leaves if not isinstance(leaf, _PASSABLE)]:
             raise CannotInfer(f"it takes a {type(odd[0]).__name__}, which cannot be mocked")
         kinds = tuple(map(type, leaves))  # 1, 1.0 and True are equal
-        key = repr(self.arguments), kinds, autocast, torch.get_default_dtype()
-        known = _outcomes.setdefault(self.op, {}).setdefault(key, [])
+        key = self.op, repr(self.arguments), kinds, autocast, torch.get_default_dtype()
+        known: list[Outcome] = memo.Memo().remembered("inference", key, list)
         found = next((o for o in known if all(g.xreplace(self.hints) == sympy.true for g in o.guards)), None)
         if found is None:
-            found = self._first_outcome(autocast)
-            known.append(found)
+            known.append(found := self._first_outcome(autocast))
         if found.failure is not None:
             raise CannotInfer(found.failure)
         return found
@@ -109,7 +91,7 @@ class Inference:
         env = self.mode.shape_env
         outer = {v.neutral: v.outer for v in self.variables}
         unknown = [symbol for symbol in symbols_in(outcome.results) if symbol not in outer]
-        leaves, structure = pytree.tree_flatten(outcome.results)
+        leaves, structure = trees.tree_flatten(outcome.results)
         if unknown and not (env and env.allow_dynamic_output_shape_ops):
             raise CannotInfer(
                 "the sizes of its results depend on data, and capture_dynamic_output_shape_ops is off"
@@ -118,14 +100,11 @@ class Inference:
             raise CannotInfer("it returns a number, and capture_scalar_outputs is off")
         for guard in outcome.guards:
             env.evaluate_expr(guard.xreplace(outer))
-        for symbol in unknown:
-            size = env.create_unbacked_symint()
-            torch._check(size >= 0)
-            outer[symbol] = size.node.expr
+        outer |= {symbol: new_symbol(env, symbol.name, None, is_size=True) for symbol in unknown}
 
         def result(leaf: Any, alias: Alias | None) -> Any:
             if isinstance(leaf, type):
-                return getattr(env, _SCALAR_MAKERS[leaf])()
+                return getattr(env, f"create_unbacked_sym{leaf.__name__}")()
             if alias is None:
                 return materialize(rename(leaf, outer), env)
             base = self.tensors[alias.argument]
@@ -135,20 +114,15 @@ class Inference:
             return base.as_strided(sizes, strides, base.storage_offset() + offset)
 
         with self.mode:
-            made = pytree.tree_unflatten(list(map(result, leaves, outcome.aliases)), structure)
+            made = trees.tree_unflatten(list(map(result, leaves, outcome.aliases)), structure)
         return _with_lists(self.op, made)
-
-    def call(self) -> Call:
-        return Call(self.op, self.arguments)
 
     def _first_outcome(self, autocast: Autocast) -> Outcome:
         fixed = tuple(sympy.Eq(symbol, hint) for symbol, hint in self.hints.items())
         try:
             return self._run({}, autocast)
-        except CannotInfer as problem:
-            return Outcome(failure=str(problem))
         except Exception as problem:
-            if not self.hints:
+            if isinstance(problem, CannotInfer) or not self.hints:
                 return Outcome(failure=_failure(problem))
         try:  # plenty of code, NumPy's for one, wants sizes that are ints
             return dataclasses.replace(self._run(self.hints, autocast), guards=fixed)
@@ -163,33 +137,30 @@ class Inference:
         self.nested(sandbox)
         env = sandbox.shape_env
         inner = {v.neutral: v.create_in(env) for v in self.variables if v.neutral not in fixed}
+        arguments = rename(_moved(self.arguments, self.device, stand_in), {**fixed, **inner})
         with sandbox:
-            values = materialize(
-                rename(_moved(self.arguments, self.device, stand_in), {**fixed, **inner}), env
-            )
+            values = materialize(arguments, env)
         args, kwargs = unbind(self.op, map(_as_lists, values))
         inputs = tensors_in(values)
-        before, storages = describe(inputs), [storage_of(tensor) for tensor in inputs]
+        before, storages = describe(inputs), [storage_id(tensor) for tensor in inputs]
         with torch.autocast(*autocast, cache_enabled=False) if autocast else contextlib.nullcontext():
             try:
                 results = sandbox.run(lambda: body(*args, **kwargs))
-            except (GuardOnDataDependentSymNode, DataDependentOutputException):
+            except NEEDS_DATA:
                 raise CannotInfer("its body branches on the values in a tensor") from None
-            except UnsupportedOperatorException as problem:
-                raise CannotInfer(
-                    f"its body calls {problem.func.name()}, whose results are unknown"
-                ) from None
+            except UnsupportedOperator as error:
+                raise CannotInfer(f"its body calls {error.func.name()}, whose results are unknown") from None
 
-        declared = {storage_of(tensor) for tensor in written_by(self.op, args, kwargs)}
+        declared = {storage_id(tensor) for tensor in written_by(self.op, args, kwargs)}
         if (set(storages) & sandbox.written.keys()) - declared:
             raise CannotInfer("its body writes to an argument that its schema does not declare as mutated")
         if describe(inputs) != _simplified(before, env):
             raise CannotInfer("its body resizes an argument")
-        leaves, structure = pytree.tree_flatten(results)
+        leaves, structure = trees.tree_flatten(results)
         neutral = {symbol: name for name, symbol in inner.items()}
         aliases = [_alias(leaf, inputs, storages, neutral) for leaf in leaves]
         specs = _with_bound_sizes([rename(_result_spec(leaf), neutral) for leaf in leaves], set(inner))
-        described = _moved(describe(pytree.tree_unflatten(specs, structure)), stand_in, self.device)
+        described = _moved(describe(trees.tree_unflatten(specs, structure)), stand_in, self.device)
         guards = (guard.expr.xreplace(neutral) for guard in env.guards)
         return Outcome(
             tuple(g for g in guards if g.free_symbols <= self.hints.keys()), described, tuple(aliases)
@@ -216,7 +187,7 @@ def _moved(tree: Any, source: torch.device, target: torch.device) -> Any:
             return dataclasses.replace(value, device=target)
         return target if isinstance(value, torch.device) and value == source else value
 
-    return pytree.tree_map(leaf, tree)
+    return trees.tree_map(leaf, tree)
 
 
 def _as_lists(value: Any) -> Any:
@@ -233,7 +204,7 @@ def _result_spec(leaf: Any) -> Any:
             raise CannotInfer(f"it returns a tensor with layout {leaf.layout}")
         return describe(leaf)
     kind = leaf.node.pytype if isinstance(leaf, SYMBOLIC) else type(leaf)
-    if leaf is not None and kind not in _SCALAR_MAKERS:
+    if leaf is not None and kind not in _SCALARS:
         raise CannotInfer(f"it returns a {kind.__name__}")
     return None if leaf is None else kind
 
@@ -241,9 +212,9 @@ def _result_spec(leaf: Any) -> Any:
 def _alias(
     leaf: Any, inputs: Sequence[torch.Tensor], storages: list[int], neutral: dict[Any, Any]
 ) -> Alias | None:
-    if not isinstance(leaf, torch.Tensor) or storage_of(leaf) not in storages:
+    if not isinstance(leaf, torch.Tensor) or storage_id(leaf) not in storages:
         return None
-    index = storages.index(storage_of(leaf))
+    index = storages.index(storage_id(leaf))
     if leaf is inputs[index]:
         return Alias(index, None)
     geometry = describe((leaf, leaf.storage_offset()))

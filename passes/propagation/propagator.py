@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import exc
-from torch._subclasses import fake_tensor
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
 
-from compilebackend.passes.propagation import aliasing, registrations, snippet
+from compilebackend.passes.propagation import aliasing, snippet
 from compilebackend.passes.propagation.findings import Finding, Kind, report
 from compilebackend.passes.propagation.inference import Autocast, Inference
-from compilebackend.passes.propagation.sandbox import CannotInfer, storage_of, written_by
+from compilebackend.passes.propagation.sandbox import CannotInfer, written_by
 from compilebackend.passes.propagation.signature import (
-    Call,
     TensorSpec,
-    bind,
     describe,
     home_device,
     returned_argument,
@@ -28,19 +22,14 @@ from compilebackend.passes.propagation.signature import (
     unbind,
 )
 from compilebackend.passes.propagation.strides import with_eager_strides
+from compilebackend.torch_private import mocking, patches, registrations, trees
+from compilebackend.torch_private.dynamo import break_graph
 from compilebackend.torch_private.fakes import FakeTensorMode
-from compilebackend.torch_private.operators import OpOverload, schema_of
-
-# A fake kernel raises these on purpose, and Dynamo knows what to do with them.
-_DELIBERATE = (
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.DataDependentOutputException,
-    GuardOnDataDependentSymNode,
-    exc.TorchDynamoException,
-)
+from compilebackend.torch_private.operators import OpOverload, by_name, schema_of
+from compilebackend.torch_private.tensors import storage_id
 
 
-class Stage(enum.Enum):
+class Tracer(enum.Enum):
     """Who is tracing, which decides how to decline a call."""
 
     DYNAMO = enum.auto()
@@ -49,8 +38,8 @@ class Stage(enum.Enum):
     MOCKED_BODY = enum.auto()
 
 
-class UntraceableOperator(fake_tensor.UnsupportedOperatorException):
-    """Raised out of the backend. Its base is one of the exceptions that Dynamo answers by running eagerly."""
+class UntraceableOperator(mocking.UnsupportedOperator):
+    """Raised out of the backend, so that Dynamo runs the frame eagerly."""
 
     def __init__(self, op: OpOverload, message: str) -> None:
         super().__init__(op)
@@ -60,20 +49,13 @@ class UntraceableOperator(fake_tensor.UnsupportedOperatorException):
         return self.message
 
 
-def instrument(mode: FakeTensorMode, stage: Stage, infer: bool) -> None:
-    """Changes this one instance, so that no other compile is affected."""
-    if not is_instrumented(mode):
-        mode.dispatch = _Propagator(mode, stage, infer)
-
-
-def is_instrumented(mode: FakeTensorMode | None) -> bool:
-    return isinstance(getattr(mode, "dispatch", None), _Propagator)
+def instrument(mode: FakeTensorMode, tracer: Tracer, infer: bool) -> None:
+    patches.intercept(mode, lambda stock: _Propagator(mode, stock, tracer, infer))
 
 
 class _Propagator:
-    def __init__(self, mode: FakeTensorMode, stage: Stage, infer: bool) -> None:
-        self.mode, self.stage, self.infer = mode, stage, infer
-        self.stock = mode.dispatch
+    def __init__(self, mode: FakeTensorMode, stock: Any, tracer: Tracer, infer: bool) -> None:
+        self.mode, self.stock, self.tracer, self.infer = mode, stock, tracer, infer
         self.shared: dict[int, tuple[OpOverload, Any]] = {}  # storages that a result shares with an argument
 
     def __call__(self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -89,7 +71,7 @@ class _Propagator:
             results = call.results()
         except CannotInfer as problem:
             self._decline(op, str(problem), call.advice or snippet.blank_fake_kernel(op))
-        if self.stage in (Stage.DYNAMO, Stage.DYNAMO_FULLGRAPH):
+        if self.tracer in (Tracer.DYNAMO, Tracer.DYNAMO_FULLGRAPH):
             self._note_sharing(op, call.arguments, results)
             if aliasing.needs_twin(op):
                 aliasing.twin(op)  # a graph from the disk cache names it without being traced
@@ -99,58 +81,49 @@ class _Propagator:
         declared = schema_of(op).returns
         each = zip(declared, results if len(declared) > 1 else [results])
         fresh = tensors_in([value for result, value in each if returned_argument(op, result) is None])
-        given = {storage_of(t) for t in tensors_in(arguments) if t.layout is torch.strided}
+        given = {storage_id(t) for t in tensors_in(arguments) if t.layout is torch.strided}
         for tensor in fresh:
-            if tensor.layout is torch.strided and storage_of(tensor) in given:
-                self.shared[storage_of(tensor)] = op, tensor.untyped_storage()
+            if tensor.layout is torch.strided and storage_id(tensor) in given:
+                self.shared[storage_id(tensor)] = op, tensor.untyped_storage()
 
     def _check_writes(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Functionalization takes such a result for a copy, so a write would reach only one of the two."""
         for tensor in written_by(op, args, kwargs):
-            if tensor.layout is torch.strided and storage_of(tensor) in self.shared:
-                source, _ = self.shared[storage_of(tensor)]
-                _break_graph(
-                    source,
+            if tensor.layout is torch.strided and storage_id(tensor) in self.shared:
+                source, _ = self.shared[storage_id(tensor)]
+                break_graph(
+                    source.name(),
                     f"{source.name()} returns a view of its argument, and {op.name()} then writes to that "
                     "memory. Make the operator return a copy.",
                 )
 
     def _decline(self, op: OpOverload, reason: str, advice: str) -> NoReturn:
-        if self.stage is Stage.MOCKED_BODY:
+        if self.tracer is Tracer.MOCKED_BODY:
             raise UntraceableOperator(op, reason)
         finding = Finding(
             op.name(), Kind.GRAPH_BREAK, f"cannot be part of a graph, because {reason}.", advice
         )
-        if self.stage is not Stage.DYNAMO_FULLGRAPH:
+        if self.tracer is not Tracer.DYNAMO_FULLGRAPH:
             report(finding)
-        if self.stage is Stage.BACKEND:
+        if self.tracer is Tracer.BACKEND:
             raise UntraceableOperator(op, str(finding))
-        _break_graph(op, str(finding))
-
-
-def _break_graph(op: OpOverload, explanation: str) -> NoReturn:
-    exc.unimplemented(
-        gb_type="Custom operator cannot be traced", context=op.name(), explanation=explanation, hints=[]
-    )
-    raise AssertionError("Dynamo did not break the graph")
+        break_graph(op.name(), str(finding))
 
 
 class _CustomCall:
-    def __init__(
-        self, owner: _Propagator, op: OpOverload, types: Any, args: Sequence[Any], kwargs: Any
-    ) -> None:
+    def __init__(self, owner: _Propagator, op: OpOverload, types: Any, args: Any, kwargs: Any) -> None:
         self.owner, self.mode, self.op = owner, owner.mode, op
         self.declared = lambda: owner.stock(op, types, args, kwargs)
         self.written = written_by(op, args, kwargs)
-        self.arguments = bind(op, args, kwargs)
-        self.call = Call(op, describe(self.arguments))
+        self.arguments = [*by_name(op, args, kwargs).values()]
+        self.described = describe(self.arguments)
         self.device = home_device(self.arguments)
         self.advice: str | None = None  # the fake kernel to suggest, if the call is declined
 
     def results(self) -> Any:
         results = self._checked() if registrations.has_fake_kernel(self.op) else self._without_fake_kernel()
-        if self.owner.stage is not Stage.MOCKED_BODY:
-            snippet.remember(self.call, describe(results))
+        if self.owner.tracer is not Tracer.MOCKED_BODY:
+            snippet.remember(self.op, self.described, describe(results))
         return results
 
     def _without_fake_kernel(self) -> Any:
@@ -168,13 +141,13 @@ class _CustomCall:
     def _inference(self) -> Inference:
         if not self.owner.infer:
             raise CannotInfer("infer_fakes is off")
-        nested = lambda mode: instrument(mode, Stage.MOCKED_BODY, infer=True)
+        nested = lambda mode: instrument(mode, Tracer.MOCKED_BODY, infer=True)
         return Inference(self.mode, self.op, self.arguments, nested)
 
     def _inferred(self, fault: str) -> Any:
         inference = self._inference()
         outcome = inference.outcome()
-        self.advice = snippet.fake_kernel(inference.call(), outcome.results)
+        self.advice = snippet.fake_kernel(self.op, inference.arguments, outcome.results)
         if (autocast := self._autocast()) and inference.outcome(autocast).results != outcome.results:
             raise CannotInfer("its results change under autocast, which is off when a graph runs")
         results = inference.results(outcome)
@@ -183,7 +156,7 @@ class _CustomCall:
 
     def _autocast(self) -> Autocast:
         kind = self.device.type
-        if self.owner.stage not in (Stage.DYNAMO, Stage.DYNAMO_FULLGRAPH) or kind not in ("cpu", "cuda"):
+        if self.owner.tracer not in (Tracer.DYNAMO, Tracer.DYNAMO_FULLGRAPH) or kind not in ("cpu", "cuda"):
             return None
         if registrations.has_kernel(self.op, f"Autocast{kind.upper()}"):
             return None
@@ -194,15 +167,15 @@ class _CustomCall:
         """The fake kernel's results, unless it fails or puts them on a device that no input is on."""
         before = describe(self.written)
         try:
-            with self._discarding_symbols_on_error(), _no_error_log():
+            with mocking.attempt(self.mode):
                 results = self.declared()
-        except _DELIBERATE:
+        except mocking.DELIBERATE:
             raise
         except Exception as error:
             return self._after_failure(error)
         if before != describe(self.written) and not self._same_sizes(before):
             raise CannotInfer("it resizes an argument")
-        leaves = pytree.tree_leaves(results)
+        leaves = trees.tree_leaves(results)
         if not any(map(self._is_suspect, leaves)):
             return results
         devices = self._devices_from_body(results) or self._devices_from_fake_kernel(leaves)
@@ -226,24 +199,26 @@ class _CustomCall:
 
     def _devices_from_body(self, results: Any) -> list[torch.device | None] | None:
         try:
-            real = pytree.tree_leaves(self._inference().outcome().results)
+            real = trees.tree_leaves(self._inference().outcome().results)
         except CannotInfer:
             return None
-        if len(real) != len(pytree.tree_leaves(results)):
+        if len(real) != len(trees.tree_leaves(results)):
             return None
         return [spec.device if isinstance(spec, TensorSpec) else None for spec in real]
 
     def _devices_from_fake_kernel(self, leaves: list[Any]) -> list[torch.device | None]:
         """Tells a CPU result that was asked for from one that got the default device. None: as declared."""
         on_meta = [isinstance(leaf, torch.Tensor) and leaf.is_meta for leaf in leaves]  # never real
-        with self._discarding_symbols(), _default_device(self.device):
+        env = self.mode.shape_env
+        discarding = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
+        with discarding, mocking.with_torch_functions(), self.device:
             moved = self.declared()
-        pairs = zip(leaves, pytree.tree_leaves(moved))
+        pairs = zip(leaves, trees.tree_leaves(moved))
         defaulted = [self._is_suspect(leaf) and other.device != leaf.device for leaf, other in pairs]
         if self.device.type == "meta":
             return [self.device if wrong else None for wrong in defaulted]
-        if any(defaulted) and self.owner.stage is Stage.DYNAMO:
-            self.advice = snippet.fake_kernel(self.call, describe(moved))
+        if any(defaulted) and self.owner.tracer is Tracer.DYNAMO:
+            self.advice = snippet.fake_kernel(self.op, self.described, describe(moved))
             raise CannotInfer(f"its fake kernel omits a result's device, which may be cpu or {self.device}")
         # Where the graph cannot be broken the declaration stands, and `conform` raises if it is wrong.
         return [self.device if wrong else None for wrong in on_meta]
@@ -251,7 +226,7 @@ class _CustomCall:
     def _after_failure(self, error: Exception) -> Any:
         """A forgotten device can also crash a fake kernel, as it does every kernel registered for Meta."""
         try:
-            with self._discarding_symbols_on_error(), _default_device(self.device):
+            with mocking.attempt(self.mode), mocking.with_torch_functions(), self.device:
                 results = self._declared_on_device()
         except Exception:
             with contextlib.suppress(CannotInfer):
@@ -265,52 +240,20 @@ class _CustomCall:
         args, kwargs = unbind(self.op, self.arguments)
         with self.mode:
             place = lambda result: _placed(result, self.device if result.is_meta else None)
-            return pytree.tree_map_only(torch.Tensor, place, kernel(*args, **kwargs))
+            return trees.tree_map_only(torch.Tensor, place, kernel(*args, **kwargs))
 
     def _repaired(self, results: Any, devices: list[torch.device | None] | None) -> Any:
         if devices is not None:
-            leaves, structure = pytree.tree_flatten(results)
+            leaves, structure = trees.tree_flatten(results)
             with self.mode:
-                results = pytree.tree_unflatten(list(map(_placed, leaves, devices)), structure)
-        advice = snippet.fake_kernel(self.call, describe(results))
+                results = trees.tree_unflatten(list(map(_placed, leaves, devices)), structure)
+        advice = snippet.fake_kernel(self.op, self.described, describe(results))
         self._report(Kind.DEVICE, "has a fake kernel that puts a result on the wrong device.", advice)
         return results
 
     def _report(self, kind: Kind, description: str, advice: str) -> None:
-        if self.owner.stage is not Stage.MOCKED_BODY:
+        if self.owner.tracer is not Tracer.MOCKED_BODY:
             report(Finding(self.op.name(), kind, description, advice))
-
-    def _discarding_symbols(self) -> contextlib.AbstractContextManager[Any]:
-        env = self.mode.shape_env
-        return env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
-
-    @contextlib.contextmanager
-    def _discarding_symbols_on_error(self) -> Iterator[None]:
-        """Dynamo insists on finding every data-dependent size that a call created in its results."""
-        pending = getattr(self.mode.shape_env, "pending_fresh_unbacked_symbols", [])
-        count = len(pending)
-        try:
-            yield
-        except Exception:
-            del pending[count:]
-            raise
-
-
-@contextlib.contextmanager
-def _default_device(device: torch.device) -> Iterator[None]:
-    with torch._C._EnableTorchFunction(), device:
-        yield
-
-
-@contextlib.contextmanager
-def _no_error_log() -> Iterator[None]:
-    """torch logs a failing Meta kernel's traceback, but that failure is either repaired or raised."""
-    quiet = lambda record: record.exc_info is None
-    fake_tensor.log.addFilter(quiet)
-    try:
-        yield
-    finally:
-        fake_tensor.log.removeFilter(quiet)
 
 
 def _placed(leaf: Any, device: torch.device | None) -> Any:

@@ -28,6 +28,7 @@ _ATOMS = (str, bytes, int, float, complex, type(None), torch.dtype, torch.device
 _SEQUENCES = (list, collections.deque, set)
 _STATE_HOLDERS = ("weakref", "collections", "threading", "_thread", "argparse", "types")
 _EMPTY = object()
+Names = tuple[str, ...]  # those that a function's code uses
 
 
 def is_library(module: Any) -> bool:
@@ -94,13 +95,11 @@ class Snapshot:
         self._sequences: list[tuple[Any, list[Any]]] = []
         self._caches: list[tuple[Any, int]] = []
         self._always: list[Callable[[], Any]] = []
-        generators = [torch.default_generator, vars(random)["_inst"]]
-        if torch.cuda.is_initialized():
-            generators += torch.cuda.default_generators
-        if numpy := sys.modules.get("numpy.random"):
-            generators.append(numpy.mtrand._rand)
-        for generator in generators:
-            self._visit(generator, 0, ())
+        self._keep_random_state(random)
+        self._keep_random_state(sys.modules.get("numpy.random"))
+        self._keep_random_state(torch.default_generator)
+        for generator in torch.cuda.default_generators:  # none until CUDA is initialised
+            self._keep_random_state(generator)
 
     def enter(self, frame: types.FrameType) -> None:
         code = frame.f_code
@@ -152,12 +151,7 @@ class Snapshot:
         yield from (cache for cache, misses in self._caches if cache.cache_info().misses != misses)
 
     def _namespace(
-        self,
-        owner: Any,
-        mapping: Any,
-        depth: int,
-        names: tuple[str, ...],
-        only: tuple[str, ...] | None = None,
+        self, owner: Any, mapping: Any, depth: int, names: Names, only: Names | None = None
     ) -> None:
         entries = _entries(mapping)
         self._mappings.setdefault(id(owner), (mapping, entries))
@@ -169,7 +163,7 @@ class Snapshot:
             else:
                 self._visit(value, depth - 1, names)
 
-    def _visit(self, value: Any, depth: int, names: tuple[str, ...]) -> None:
+    def _visit(self, value: Any, depth: int, names: Names) -> None:
         kind = type(value)
         if depth < 0 or kind in _ATOMS or len(self._seen) > _MAX_OBJECTS:
             return
@@ -198,18 +192,15 @@ class Snapshot:
             for part in self._parts(value, depth, names):
                 self._visit(part, depth - 1, names)
 
-    def _parts(self, value: Any, depth: int, names: tuple[str, ...]) -> Iterable[Any]:
+    def _parts(self, value: Any, depth: int, names: Names) -> Iterable[Any]:
         kind = type(value)
         if issubclass(kind, (*_SEQUENCES, tuple)):
             return list(value)
         if kind in (types.MethodType, functools.partial, staticmethod, classmethod):
             return gc.get_referents(value)
         holder = kind.__module__ in _STATE_HOLDERS or kind is types.FunctionType
-        if (
-            is_library(kind.__module__)
-            and not holder
-            and not issubclass(kind, (torch.nn.Module, torch.Tensor))
-        ):
+        holder = holder or issubclass(kind, (torch.nn.Module, torch.Tensor))
+        if is_library(kind.__module__) and not holder:
             return ()
         if issubclass(kind, torch.Tensor) and kind not in (torch.Tensor, torch.nn.Parameter):
             return ()  # a fake tensor leads into the tracing machinery
@@ -223,15 +214,12 @@ class Snapshot:
         return [kind, vars(value)] if kind.__dictoffset__ else [kind]
 
     def _keep_random_state(self, value: Any) -> bool:
-        kind = type(value)
-        if kind is random.Random:
+        kind, numpy = type(value), sys.modules.get("numpy.random")
+        if kind is random.Random or value is random:
             self._always.append(functools.partial(value.setstate, value.getstate()))
-        elif kind is torch.Generator or (kind.__module__, kind.__name__) == (
-            "numpy.random.mtrand",
-            "RandomState",
-        ):
+        elif kind is torch.Generator or (numpy and (kind is numpy.RandomState or value is numpy)):
             self._always.append(functools.partial(value.set_state, value.get_state()))
-        elif (kind.__module__, kind.__name__) == ("numpy.random._generator", "Generator"):
+        elif numpy and kind is numpy.Generator:
             bits = value.bit_generator
             self._always.append(functools.partial(setattr, bits, "state", bits.state))
         else:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
-import importlib.util
 import sys
 import threading
 import types
@@ -12,31 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from compilebackend.passes.propagation.registrations import is_collective
 from compilebackend.passes.propagation.rollback import Snapshot, is_library
-from compilebackend.passes.propagation.signature import SYMBOLIC, bind, tensors_in
-from compilebackend.torch_private.fakes import FakeTensor, FakeTensorMode
-from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.passes.propagation.signature import SYMBOLIC, tensors_in
+from compilebackend.torch_private import mocking, trees
+from compilebackend.torch_private.fakes import FakeTensor
+from compilebackend.torch_private.operators import OpOverload, by_name, schema_of
+from compilebackend.torch_private.registrations import is_collective
 from compilebackend.torch_private.tensors import storage_id
 
 _MEMORY_ACCESS = {
-    "numpy": "converts a tensor to NumPy",
-    "__array__": "converts a tensor to NumPy",
-    "data_ptr": "takes a raw pointer",
-    "const_data_ptr": "takes a raw pointer",
-    "__dlpack__": "takes a raw pointer",
+    **dict.fromkeys(("numpy", "__array__"), "converts a tensor to NumPy"),
+    **dict.fromkeys(("data_ptr", "const_data_ptr", "__dlpack__"), "takes a raw pointer"),
 }
-_NO_MEMORY = "cb: a fake tensor has no memory to point to"
-_LAUNCHERS = (
-    ("triton.runtime.jit", "JITFunction"),
-    ("triton.runtime.autotuner", "Autotuner"),
-    ("triton.runtime.autotuner", "Heuristics"),
-    ("triton.runtime.interpreter", "InterpretedFunction"),
-)
 
 
 class CannotInfer(Exception):
@@ -55,47 +42,23 @@ class _MockKernel:
 def written_by(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     if not schema_of(op).is_mutable:
         return []
-    pairs = zip(schema_of(op).arguments, bind(op, args, kwargs))
+    pairs = zip(schema_of(op).arguments, by_name(op, args, kwargs).values())
     return tensors_in([value for a, value in pairs if a.alias_info is not None and a.alias_info.is_write])
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    return int(storage_id(tensor))
-
-
-def _forbid_pointers(tensors: list[torch.Tensor], forbid: bool) -> None:
-    """Makes C++ code that the body calls raise, where it would be handed a null pointer to read."""
-    if not hasattr(torch._C, "_clear_storage_data_ptr_access_error_msg"):
-        return  # older releases only refuse pointers that can be written through
-    for tensor in tensors:
-        if isinstance(tensor, FakeTensor) and tensor.layout is torch.strided:
-            if forbid:
-                torch._C._set_storage_data_ptr_access_error_msg(storage_of(tensor), _NO_MEMORY)
-            else:
-                torch._C._clear_storage_data_ptr_access_error_msg(storage_of(tensor))
-
-
-class Sandbox(FakeTensorMode):
-    """A fake mode for one run. Its shape environment is its own, so a failed run leaves no guard behind."""
+class Sandbox(mocking.IsolatedMode):
+    """A fake mode for one run."""
 
     def __init__(self) -> None:
-        super().__init__(
-            shape_env=ShapeEnv(allow_scalar_outputs=True, allow_dynamic_output_shape_ops=True),
-            static_shapes=True,
-            allow_fallback_kernels=False,
-            allow_non_fake_inputs=True,
-        )
-        self._allow_unsafe_data_ptr_access = False
+        super().__init__()
         self.written: dict[int, Any] = {}  # the storages, kept so that no address is used twice
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._refusal: CannotInfer | None = None
-        self._imports = 0
-        self._depth = 0
+        self._imports = self._depth = 0  # how many imports and operators are running, which are not mocked
 
     def run(self, body: Callable[[], Any]) -> Any:
-        """Torch functions are enabled because a dispatch mode, which calls this, may run without them."""
         try:
-            with self._mocks(), self._taking_back() as snapshot, torch._C._EnableTorchFunction():
+            with self._mocks(), self._taking_back() as snapshot, mocking.with_torch_functions():
                 return self._watched(body, snapshot)
         finally:
             if self._refusal is not None:  # also when the body caught it and went another way
@@ -113,7 +76,7 @@ class Sandbox(FakeTensorMode):
         finally:
             snapshot.leave()
             # A write that never happened must not be remembered as done, say by an `initialised` flag.
-            skipped = any(storage_of(fake) in self.written for _, fake in self._stand_ins.values())
+            skipped = any(storage_id(fake) in self.written for _, fake in self._stand_ins.values())
             if skipped or snapshot.gained(lambda v: isinstance(v, (FakeTensor, _MockKernel, *SYMBOLIC))):
                 snapshot.restore()
 
@@ -133,10 +96,10 @@ class Sandbox(FakeTensorMode):
             return None
         if func not in self.lift_fns:
             # Left to itself, the fake mode runs `real.add_(1)` for real.
-            args, kwargs = pytree.tree_map_only(torch.Tensor, self._fake, (args, kwargs))
+            args, kwargs = trees.tree_map_only(torch.Tensor, self._fake, (args, kwargs))
         self._note_writes(written_by(func, args, kwargs))
         touched = tensors_in((args, kwargs))
-        _forbid_pointers(touched, False)  # making a view reads the pointer
+        mocking.forbid_pointers(touched, False)  # making a view reads the pointer
         self._depth += 1
         try:
             results = super().dispatch(func, types, args, kwargs)
@@ -144,19 +107,19 @@ class Sandbox(FakeTensorMode):
             return results
         finally:
             self._depth -= 1
-            _forbid_pointers(touched, True)
+            mocking.forbid_pointers(touched, True)
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.is_our_fake(tensor):
             return tensor
         if id(tensor) not in self._stand_ins:
-            with torch._C.DisableTorchFunction():
+            with mocking.without_torch_functions():
                 self._stand_ins[id(tensor)] = tensor, self.from_tensor(tensor, static_shapes=True)
         return self._stand_ins[id(tensor)][1]
 
     def _note_writes(self, tensors: list[torch.Tensor]) -> None:
         self.written.update(
-            (storage_of(t), t.untyped_storage()) for t in tensors if t.layout is torch.strided
+            (storage_id(t), t.untyped_storage()) for t in tensors if t.layout is torch.strided
         )
 
     @contextlib.contextmanager
@@ -190,21 +153,14 @@ class Sandbox(FakeTensorMode):
             return _MockKernel()
 
         nothing = lambda *args, **kwargs: None
+        waiters = torch.cuda, torch.accelerator, torch.cuda.Stream, torch.cuda.Event
         mocks: list[tuple[Any, str, Callable[..., Any]]] = [
-            (torch.cuda, "synchronize", nothing),
-            (torch.accelerator, "synchronize", nothing),
-            (torch.cuda.Stream, "synchronize", nothing),
-            (torch.cuda.Event, "synchronize", nothing),
+            *((owner, "synchronize", nothing) for owner in waiters),
             (torch.cuda, "empty_cache", nothing),
             (torch.SymInt, "__hash__", lambda size: hash(int(size))),  # a cache key: fixes that one size
         ]
-        if importlib.util.find_spec("triton") is not None:
-            compiled = importlib.import_module("triton.compiler").CompiledKernel
-            mocks.append((compiled, "__getitem__", lambda kernel, grid: launch))
-            launchers = [(sys.modules.get(module), name) for module, name in _LAUNCHERS]
-            mocks += [(getattr(module, name), "run", launch) for module, name in launchers if module]
         with contextlib.ExitStack() as stack:
-            for owner, name, mock in mocks:
+            for owner, name, mock in mocks + mocking.triton_mocks(launch):
                 stack.enter_context(self._replaced(owner, name, mock))
             yield
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from torch.utils import _pytree as pytree
 
+from compilebackend.torch_private import trees
 from compilebackend.torch_private.operators import OpOverload, schema_of
 
 Size: TypeAlias = int | sympy.Expr
@@ -29,14 +29,6 @@ class TensorSpec:
         return dataclasses.replace(self, sizes=sizes, strides=strides)
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """`arguments` follow the schema's order, with tuples for lists."""
-
-    op: OpOverload
-    arguments: tuple[Any, ...]
-
-
 def describe(value: Any) -> Any:
     """Replaces tensors by their specs, symbolic numbers by their expressions and lists by tuples."""
     if isinstance(value, (list, tuple)):
@@ -52,19 +44,14 @@ def plain(size: Size) -> Size:
     return int(size) if isinstance(size, sympy.Integer) else size
 
 
-def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Every argument in the schema's order; the dispatcher leaves out those that have their default."""
-    rest = schema_of(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
-
-
 def unbind(op: OpOverload, values: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """From a value for each argument of the schema."""
     pairs = list(zip(schema_of(op).arguments, values))
     return [v for a, v in pairs if not a.kwarg_only], {a.name: v for a, v in pairs if a.kwarg_only}
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in trees.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def dense_strides(sizes: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
@@ -91,7 +78,7 @@ def axis_order(spec: TensorSpec) -> tuple[int, ...]:
 
 def home_device(arguments: Any) -> torch.device:
     """The device whose kernel serves a call: any other wins over the CPU, and tensors over `device=`."""
-    leaves = pytree.tree_leaves(arguments)
+    leaves = trees.tree_leaves(arguments)
     devices = [t.device for t in tensors_in(leaves)] or [d for d in leaves if isinstance(d, torch.device)]
     device = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
     return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device

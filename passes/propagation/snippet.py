@@ -8,28 +8,27 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils import _pytree as pytree
 
-from compilebackend.passes.propagation.signature import Call, Size, TensorSpec, axis_order, returned_argument
+from compilebackend.passes.memo import Memo
+from compilebackend.passes.propagation.signature import Size, TensorSpec, axis_order, returned_argument
+from compilebackend.torch_private import trees
 from compilebackend.torch_private.operators import OpOverload, schema_of
-
-# Each operator's latest traced call and its declared results, for repairs that happen at run time.
-_declarations: dict[str, tuple[Call, Any]] = {}
 
 _FUNCTIONS = {"Max": "torch.sym_max", "Min": "torch.sym_min"}
 _OPERATORS = {"FloorDiv": "//", "CleanDiv": "//", "Mod": "%", "PythonMod": "%", "PowByNatural": "**"}
 
 
-def remember(call: Call, results: Any) -> None:
-    plain = lambda leaf: None if isinstance(leaf, torch.Tensor) else leaf  # a sparse one has no spec
-    _declarations[call.op.name()] = Call(call.op, pytree.tree_map(plain, call.arguments)), results
+def remember(op: OpOverload, arguments: Any, results: Any) -> None:
+    """An operator's latest traced call and its declared results, for repairs that happen at run time."""
+    plain = trees.tree_map_only(torch.Tensor, lambda _: None, arguments)  # a sparse one has no spec
+    Memo().put("declaration", op.name(), (op, plain, results))
 
 
-def fake_kernel(call: Call, results: Any) -> str:
-    """`results` are described as by `signature.describe`."""
-    writer = _Writer(call)
+def fake_kernel(op: OpOverload, arguments: Any, results: Any) -> str:
+    """`arguments` follow the schema's order. Both are described as by `signature.describe`."""
+    writer = _SnippetWriter(op, arguments)
     returned = writer.results(results)
-    return _function(call.op, [*writer.lines, f"return {returned}"])
+    return _function(op, [*writer.lines, f"return {returned}"])
 
 
 def blank_fake_kernel(op: OpOverload) -> str:
@@ -65,10 +64,10 @@ def _named(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-class _Writer:
-    def __init__(self, call: Call) -> None:
-        self.op, self.schema = call.op, schema_of(call.op)
-        pairs = zip(self.schema.arguments, call.arguments)
+class _SnippetWriter:
+    def __init__(self, op: OpOverload, arguments: Any) -> None:
+        self.op, self.schema = op, schema_of(op)
+        pairs = zip(self.schema.arguments, arguments)
         self.named = [pair for argument, value in pairs for pair in _named(_name(argument), value)]
         self.tensors = [(name, value) for name, value in self.named if isinstance(value, TensorSpec)]
         self.lines: list[str] = []
@@ -150,11 +149,11 @@ class _Writer:
 
 def corrected_fake_kernel(name: str, position: int, actual: TensorSpec) -> str:
     """The declared fake kernel with the result at `position` made to describe `actual`."""
-    if name not in _declarations:  # the graph came from a cache
+    if (traced := Memo().get("declaration", name)) is None:  # the graph came from a cache
         made = f"torch.empty_strided({actual.sizes}, {actual.strides}, dtype={actual.dtype}, device=...)"
         return f"# Result {position} of the fake kernel of {name}, for these inputs:\n{made}\n"
-    call, results = _declarations[name]
-    leaves, structure = pytree.tree_flatten(results)
+    op, arguments, results = traced
+    leaves, structure = trees.tree_flatten(results)
     if position < len(leaves):
         declared = leaves[position]
         if isinstance(declared, TensorSpec) and len(declared.sizes) == len(actual.sizes):
@@ -162,4 +161,4 @@ def corrected_fake_kernel(name: str, position: int, actual: TensorSpec) -> str:
             sizes = tuple(real if isinstance(size, int) else size for size, real in pairs)
             actual = TensorSpec(sizes, actual.strides, actual.dtype, actual.device)
         leaves[position] = actual
-    return fake_kernel(call, pytree.tree_unflatten(leaves, structure))
+    return fake_kernel(op, arguments, trees.tree_unflatten(leaves, structure))

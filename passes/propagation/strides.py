@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compilebackend.passes.propagation.signature import dense_strides
 from compilebackend.torch_private.fakes import FakeTensor
 from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.registrations import is_composite
 
 Order = list[int]  # dimensions, from the fastest to the slowest
 
@@ -29,20 +31,13 @@ class Layout(NamedTuple):
         return [step for extent, step in zip(self.shape, self.strides) if extent != 1]
 
     def dense(self, order: Order) -> Layout:
-        return self._replace(strides=_dense_strides(self.shape, order))
+        return self._replace(strides=dense_strides(self.shape, order[::-1]))
 
     def is_dense(self, order: Order) -> bool:
         return self.steps == self.dense(order).steps
 
 
 Rule = Callable[[Sequence[Layout], Layout, bool], Order]  # of the operands, a result, and being on a CPU
-
-
-def _dense_strides(shape: Sequence[Any], order: Order) -> tuple[Any, ...]:
-    strides, step = [1] * len(shape), 1
-    for dim in order:
-        strides[dim], step = step, step * shape[dim]
-    return tuple(strides)
 
 
 def _contiguous(operands: Sequence[Layout], result: Layout, on_cpu: bool = True) -> Order:
@@ -150,13 +145,10 @@ _RULES = {name: rule for names, rule in _ROWS.items() for name in names.split()}
 
 @functools.cache
 def _rule_for(op: Any) -> Rule | None:
-    if (
-        not isinstance(op, OpOverload)
-        or op.namespace != "aten"
-        or any(r.alias_info for r in schema_of(op).returns)
-    ):
+    is_aten = isinstance(op, OpOverload) and op.namespace == "aten"
+    if not is_aten or any(result.alias_info for result in schema_of(op).returns):
         return None
-    usual = _elementwise if torch.Tag.pointwise in op.tags and not op._can_decompose() else None
+    usual = _elementwise if torch.Tag.pointwise in op.tags and not is_composite(op) else None
     return _RULES.get(op.__name__, _RULES.get(name_of(op), usual))
 
 
@@ -182,6 +174,6 @@ def with_eager_strides(op: Any, args: Sequence[Any], results: Any) -> Any:
         if len(order) != result.dim() or layouts[0].is_dense(order):  # statistics have another rank
             return result
         with result.fake_mode:
-            return result.new_empty_strided(result.shape, _dense_strides(result.shape, order))
+            return result.new_empty_strided(result.shape, dense_strides(result.shape, order[::-1]))
 
     return tuple(map(repaired, results)) if isinstance(results, tuple) else repaired(results)

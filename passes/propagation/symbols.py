@@ -8,11 +8,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils import _pytree as pytree
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from compilebackend.passes.propagation.signature import TensorSpec, plain
+from compilebackend.torch_private import trees
+from compilebackend.torch_private.mocking import new_symbol
 
 _LEAST_SYMBOLIC_SIZE = 2  # Dynamo compiles sizes 0 and 1 separately
 
@@ -25,7 +25,7 @@ def substitute(tree: Any, change: Callable[[sympy.Basic], Any]) -> Any:
             return value.map(leaf)
         return change(value) if isinstance(value, sympy.Basic) else value
 
-    return pytree.tree_map(leaf, tree)
+    return trees.tree_map(leaf, tree)
 
 
 def rename(tree: Any, names: dict[Any, Any]) -> Any:
@@ -51,11 +51,11 @@ def materialize(tree: Any, env: ShapeEnv) -> Any:
     def tensor(spec: TensorSpec) -> torch.Tensor:
         return torch.empty_strided(spec.sizes, spec.strides, dtype=spec.dtype, device=spec.device)
 
-    return pytree.tree_map_only(TensorSpec, tensor, substitute(tree, lambda size: number(size, env)))
+    return trees.tree_map_only(TensorSpec, tensor, substitute(tree, lambda size: number(size, env)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Variable:
+class NeutralSymbol:
     """An input's symbol under a neutral name, which spells out all that a mocked run may assume of it."""
 
     neutral: sympy.Symbol
@@ -63,7 +63,7 @@ class Variable:
     hint: sympy.Integer | None
 
     @staticmethod
-    def of(index: int, outer: sympy.Symbol, env: ShapeEnv) -> Variable:
+    def of(index: int, outer: sympy.Symbol, env: ShapeEnv) -> NeutralSymbol:
         least, hint = env.var_to_range[outer].lower, env.backed_var_to_val.get(outer)
         if hint is not None and least >= _LEAST_SYMBOLIC_SIZE:
             neutral = sympy.Symbol(f"size{index}", integer=True, positive=True)
@@ -71,13 +71,7 @@ class Variable:
             neutral = sympy.Symbol(f"int{index}", integer=True)
         else:
             neutral = sympy.Symbol(f"data{index}", integer=True, nonnegative=True if least >= 0 else None)
-        return Variable(neutral, outer, hint)
+        return NeutralSymbol(neutral, outer, hint)
 
     def create_in(self, env: ShapeEnv) -> sympy.Symbol:
-        if self.hint is None:
-            unknown = env.create_unbacked_symint()
-            if self.neutral.is_nonnegative:
-                torch._check(unknown >= 0)
-            return unknown.node.expr
-        create = env.create_symbol if self.neutral.is_positive else env.create_unspecified_symbol
-        return create(int(self.hint), ConstantSource(self.neutral.name), DimDynamic.DYNAMIC)
+        return new_symbol(env, self.neutral.name, self.hint, bool(self.neutral.is_nonnegative))

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from compilebackend.cache import environment, sources
 from compilebackend.cache.fingerprint import Fingerprint, Uncacheable
 from compilebackend.settings import Settings
+from compilebackend.torch_private import flags
 from tests.cache.restarts import restart
 
 
@@ -46,7 +47,7 @@ def test_a_users_wrapper_does_not_pass_for_torchs_function(monkeypatch):
 
 
 def test_no_flag_is_misspelt():
-    for path in environment._FLAGS:
+    for path in flags._FLAGS:
         operator.attrgetter(path)(torch)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from compilebackend.frontend.region_cache import region_key
+from compilebackend.passes.context import Context
 from compilebackend.pipeline import compile_region
 from compilebackend.settings import Settings
 from tests.cache.large_graphs import SHAPES, region_of
@@ -21,7 +22,7 @@ def test_it_compiles_and_runs(shape, nodes):
     sys.setrecursionlimit(1000)  # Python's default, which other code may have raised
     try:
         assert region_key(region, settings)
-        compiled = compile_region(region, settings)
+        compiled = compile_region(region, Context(settings))
         results = compiled.program.load()(inputs)
     finally:
         sys.setrecursionlimit(limit)

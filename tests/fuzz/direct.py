@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from compilebackend.passes.context import Context
 from compilebackend.passes.regions import Region, Role
 from compilebackend.pipeline import compile_region
 from compilebackend.settings import read_settings
@@ -103,5 +104,7 @@ class Recording:
 
     def observe_compiled(self, args):
         fakes = [node.meta["val"] for node in self.module.graph.find_nodes(op="placeholder")]
-        compiled = compile_region(Region(Role.INFERENCE, self.module, fakes), read_settings(options=OPTIONS))
+        compiled = compile_region(
+            Region(Role.INFERENCE, self.module, fakes), Context(read_settings(options=OPTIONS))
+        )
         return self._labelled(args, compiled.program.load()([x.detach() for x in args]))

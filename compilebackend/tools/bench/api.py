@@ -12,6 +12,7 @@ from compilebackend.tools.bench.cases import Case, tensors_in
 from compilebackend.tools.bench.compare import compare, progress_bar
 from compilebackend.tools.bench.contenders import choose
 from compilebackend.tools.bench.results import Comparison
+from compilebackend.torch_private import dynamo
 
 
 def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Comparison:
@@ -23,7 +24,7 @@ def benchmark(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Compariso
     """
     if not callable(fn):
         raise TypeError(f"benchmark takes a function or a module first, and got {type(fn).__name__}")
-    fn = getattr(fn, "_orig_mod", fn)  # or a compiled module would be timed as "eager"
+    fn = dynamo.before_compile(fn)  # or a compiled module would be timed as "eager"
     given = Case(fn, args, kwargs)
     case = dataclasses.replace(given.copied(share_parameters=True), backward=_has_backward(given))
     name = getattr(fn, "__name__", type(fn).__name__)

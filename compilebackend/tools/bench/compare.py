@@ -14,6 +14,7 @@ from compilebackend.tools.bench.accuracy import Judge
 from compilebackend.tools.bench.cases import Case, Step, bytes_of
 from compilebackend.tools.bench.contenders import CONTENDERS, Contender
 from compilebackend.tools.bench.results import Comparison, Result
+from compilebackend.torch_private import dynamo
 
 ROUNDS = 15
 ROUND_SECONDS = 0.02  # for each contender: long beside a synchronisation, short beside a machine's drift
@@ -39,7 +40,7 @@ def compare(
     with (
         torch.random.fork_rng([device] * (device.type == "cuda")),
         torch.set_grad_enabled(case.trains),
-        torch._dynamo.config.patch(recompile_limit=RECOMPILE_LIMIT),
+        dynamo.configured(recompile_limit=RECOMPILE_LIMIT),
     ):
         progress(0, "computing the reference")
         judge = Judge(case)

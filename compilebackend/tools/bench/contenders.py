@@ -11,6 +11,7 @@ import torch
 
 from compilebackend.backend import backend
 from compilebackend.tools.bench.cases import Case, Step
+from compilebackend.torch_private import dynamo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +41,8 @@ class Contender:
         return (_MarkedStep if self.compiler == "inductor" and self.mode else Step)(case, compiled)
 
     def compiling(self) -> contextlib.AbstractContextManager[Any]:
-        """Dynamo reads Inductor's `freezing` from the global configuration while it traces."""
         if self.compiler == "inductor" and self.options:
-            return torch._inductor.config.patch(dict(self.options))
+            return dynamo.inductor_configured(dict(self.options))
         return contextlib.nullcontext()
 
 

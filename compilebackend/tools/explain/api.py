@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch._dynamo
-import torch._functorch.config
 
 from compilebackend import pipeline
 from compilebackend.backend import backend
@@ -19,6 +16,7 @@ from compilebackend.tools.explain import retarget
 from compilebackend.tools.explain.describe import describe_graph
 from compilebackend.tools.explain.facts import Fake, GraphBreak
 from compilebackend.tools.explain.report import Report
+from compilebackend.torch_private import aot_autograd, dynamo
 
 _NOTHING_COMPILED = (
     "cb compiled nothing. The function does no work on tensors that Dynamo can trace, or it or its `forward`"
@@ -35,12 +33,12 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Repor
     if not callable(function):
         raise TypeError(f"explain needs a function or a module, not {type(function).__name__}")
     target = kwargs.pop("target") if isinstance(kwargs.get("target"), str) else None
-    original = getattr(function, "_orig_mod", function)
+    original = dynamo.before_compile(function)
     compiled = function if _keeps_its_options(function) else torch.compile(original, backend=backend)
     report = Report(getattr(original, "__name__", type(original).__name__), target)
     torch.compiler.reset()
     try:
-        with watching(report), torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        with watching(report), aot_autograd.compiling_backwards_at_once():
             compiled(*args, **kwargs)
     finally:
         torch.compiler.reset()
@@ -61,17 +59,15 @@ def watching(report: Report) -> Iterator[None]:
     if report.target is not None:
         retarget.check_target(report.target)
     findings.clear()
-    # Dynamo lists the breaks that it resumes from, and only counts those that make it give up a frame.
-    dynamo = torch._dynamo.utils
-    listed = {id(each): each for each in dynamo.graph_break_reasons}
-    earlier, given_up = len(listed), Counter(dynamo.counters["unimplemented"])
-    collect = lambda: listed.update((id(each), each) for each in dynamo.graph_break_reasons)
+    listed = {id(each): each for each in dynamo.resumed_breaks}
+    earlier, given_up = len(listed), dynamo.abandoned_frames()
+    collect = lambda: listed.update((id(each), each) for each in dynamo.resumed_breaks)
     # After each compile, since a reset would empty Dynamo's list.
     with pipeline.observing(after_each=collect) as compiled, diagnostics.noting_warnings() as warnings:
         yield
     collect()
     breaks = [_located(each) for each in list(listed.values())[earlier:]]
-    breaks += [GraphBreak(_summary(text), "") for text in dynamo.counters["unimplemented"] - given_up]
+    breaks += [GraphBreak(_summary(text), "") for text in dynamo.abandoned_frames() - given_up]
     report.graph_breaks.extend(dict.fromkeys(breaks))
     report.fakes.extend(Fake(each.operator, each.description, each.snippet) for each in findings)
     report.warnings.extend(text for text in warnings if text not in map(str, findings))

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from compilebackend import pipeline
-from compilebackend.dump.folder import Dump
+from compilebackend.passes.context import Context
 from compilebackend.passes.regions import Region
 from compilebackend.pipeline import Compiled
 from compilebackend.program.program import Program
@@ -38,13 +38,14 @@ def plan_for(compiled: Compiled, architecture: str, gpu: torch.device) -> Compil
     settings, region = compiled.settings, compiled.region
     has_gpu_work = any(step.device.type == "cuda" for step in compiled.kernels)
     region = region if has_gpu_work else _moved(region, gpu)
-    usual = pipeline.options_for(settings)
+    usual = pipeline.options_for(Context(settings))
     options = dataclasses.replace(
         usual,
         target=lambda device: target_for(architecture) if device.type == "cuda" else usual.target(device),
         compile_subgraph=lambda _: _NO_PROGRAM,  # it was compiled before its caller, and is reported apart
     )
-    graph, refusals = pipeline.schedule_region(region, options, Dump(None, ""), settings)
+    with pipeline.lock:
+        graph, refusals = pipeline.schedule_graph(pipeline.lower_region(region, settings, options), options)
     capture = pipeline.plan_capture(graph, region, settings)
     return Compiled(region, settings, capture.graph if capture else graph, refusals, {}, _NO_PROGRAM, capture)
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
-from compilebackend.passes.propagation.registrations import has_kernel
 from compilebackend.torch_private.operators import OpOverload, name_of
+from compilebackend.torch_private.registrations import has_kernel
 
 _RANKS = {
     "nearest": (1, 2, 3),

@@ -6,7 +6,7 @@ import functools
 
 import torch
 
-from compilebackend.passes.propagation.registrations import has_kernel
+from compilebackend.torch_private.registrations import has_kernel
 
 aten = torch.ops.aten
 

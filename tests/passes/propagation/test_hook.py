@@ -38,7 +38,7 @@ def test_a_bad_setting_is_still_reported():
 
 def test_installing_again_changes_nothing():
     before = torch._dynamo.output_graph.OutputGraph.__init__
-    hook.install()
+    hook.install(backend)
     assert torch._dynamo.output_graph.OutputGraph.__init__ is before
 
 
@@ -48,7 +48,7 @@ def test_a_moved_name_is_reported_once_and_compiling_goes_on(monkeypatch, recwar
         assert torch.compile(twice, backend="cb", dynamic=False)(torch.ones(size)).tolist() == [2] * size
     with monkeypatch.context() as patch:
         patch.delattr(torch._dynamo.output_graph, "OutputGraph")
-        hook.install()
+        hook.install(backend)
     assert [
         "has moved a private name" in str(w.message) for w in recwarn if w.category is CompilerWarning
     ] == [True]

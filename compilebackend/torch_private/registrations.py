@@ -1,4 +1,4 @@
-"""Reads what an operator has registered with torch: its fake kernel and its Python body."""
+"""What an operator has registered with torch. `torch.library` can register each of these, and read none."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._higher_order_ops.auto_functionalize import can_auto_functionalize
+from torch._higher_order_ops.effects import has_effects
 from torch._library import custom_ops, simple_registry
 from torch._library import utils as library
 
@@ -14,15 +16,40 @@ from compilebackend.torch_private.operators import OpOverload
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd", "symm_mem")
 _EVERY_DEVICE = ("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_AUTOGRAD = ("Autograd", "AutogradCPU", "AutogradCUDA", "ADInplaceOrView")
+_TRACED = ("CompositeImplicitAutograd", "Functionalize", "AutocastCPU", "AutocastCUDA")
+
+unregister = torch.library.Library._destroy
+is_composite = OpOverload._can_decompose
 
 
 def is_custom(op: Any) -> bool:
     """Composite operators are left out, because tracing sees the operators that they call."""
-    return isinstance(op, OpOverload) and not library.is_builtin(op) and not op._can_decompose()
+    return isinstance(op, OpOverload) and not library.is_builtin(op) and not is_composite(op)
 
 
 def has_kernel(op: OpOverload, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def can_functionalize(op: OpOverload) -> bool:
+    return can_auto_functionalize(op) or has_kernel(op, "Functionalize")
+
+
+def declaration(op: OpOverload) -> object:
+    """All that its author has told torch about it, kernels apart."""
+    effects = has_effects(op), op in torch.fx.node._side_effectful_functions
+    return str(op._schema), op.tags, library.get_layout_constraint_tag(op), effects
+
+
+def has_traced_kernel(op: OpOverload) -> bool:
+    """Whether tracing may run its author's code, the fake kernel apart, on tensors without gradients."""
+    rules = simple_registry.singleton.find(op.name()).torch_dispatch_rules._data
+    if rules or op.py_kernels or op.python_key_table or not torch._C._dispatch_has_kernel(op.name()):
+        return True
+    # Without gradients, the autograd kernel that `custom_op` installs only passes the call on.
+    keys = _TRACED if custom_ops._maybe_get_opdef(op) else _TRACED + _AUTOGRAD
+    return any(has_kernel(op, key) for key in keys)
 
 
 def is_collective(op: OpOverload) -> bool:

@@ -1,0 +1,115 @@
+"""Ways into the tracing that comes before a backend, to which torch offers no public one.
+
+Each patch stays for the life of the process, since other threads may be compiling, and acts only on cb's
+compiles. It knows those by their fake mode, which `intercept` has marked.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import output_graph
+from torch._functorch._aot_autograd import graph_capture
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
+from compilebackend.torch_private.dynamo import fake_mode
+from compilebackend.torch_private.fakes import FakeTensor
+
+Function = Callable[..., Any]
+_MAX_WRAPPERS = 8  # Dynamo puts up to five around a backend, with DDP; the limit only ends a cycle
+
+
+def intercept(mode: Any, around: Callable[[Function], Function]) -> None:
+    """Wraps the dispatch of this one fake mode."""
+    if not hasattr(mode, "traces_for_cb"):
+        mode.dispatch, mode.traces_for_cb = around(mode.dispatch), True
+
+
+def _traces_for_cb() -> bool:
+    return hasattr(fake_mode(), "traces_for_cb")
+
+
+def _patch(owner: Any, name: str, ours: Function, applies: Callable[[], bool] = _traces_for_cb) -> None:
+    """`ours` gets the original as its first argument."""
+    stock = vars(owner)[name]
+
+    @functools.wraps(stock)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return ours(stock, *args, **kwargs) if applies() else stock(*args, **kwargs)
+
+    if not hasattr(stock, "is_patched_by_cb"):
+        vars(either)["is_patched_by_cb"] = True
+        setattr(owner, name, either)
+
+
+def on_each_frame(backend: Function, begin: Function, guarded: Function) -> None:
+    """Calls `begin(output_graph, fake_mode, keywords, fullgraph)` as Dynamo starts a frame for `backend`."""
+
+    def init(stock: Function, graph: Any, *args: Any, **kwargs: Any) -> None:
+        stock(graph, *args, **kwargs)
+        with guarded():
+            if (keywords := _keywords_for(backend, graph.compiler_fn)) is not None:
+                given = inspect.signature(stock).bind(graph, *args, **kwargs).arguments
+                begin(graph, graph.tracing_context.fake_mode, keywords, given.get("one_graph", False))
+
+    _patch(output_graph.OutputGraph, "__init__", init, lambda: True)
+
+
+def _keywords_for(backend: Function, compiler: Any) -> dict[str, Any] | None:
+    """The `mode` and `options` that it will be called with, or None if `compiler` does not wrap it."""
+    keywords: dict[str, Any] = {}
+    for _ in range(_MAX_WRAPPERS):
+        if compiler is backend:
+            return keywords
+        if isinstance(compiler, torch._TorchCompileWrapper):
+            keywords, compiler = {**compiler.kwargs, **keywords}, compiler.compiler_fn
+        elif isinstance(compiler, functools.partial):
+            keywords, compiler = {**compiler.keywords, **keywords}, compiler.func
+        elif inspect.ismethod(compiler):  # DDPOptimizer.compile_fn
+            compiler = getattr(compiler.__self__, "backend_compile_fn", None)
+        else:
+            compiler = getattr(compiler, "_torchdynamo_orig_backend", None)
+    return None
+
+
+def before_functionalizing(respelling: Function) -> None:
+    """`respelling(op, args, kwargs)` may give a function to trace in the operator's place."""
+
+    def dispatch(stock: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not (respelled := respelling(op, args, kwargs or {})):
+            return stock(mode, op, types, args, kwargs)
+        with mode:
+            return respelled()
+
+    _patch(FunctionalTensorMode, "__torch_dispatch__", dispatch)
+
+
+def after_tracing(mend: Function) -> None:
+    """`mend` gets each of AOTAutograd's graphs before dead code is removed from it."""
+
+    def create_graph(stock: Function, *args: Any, **kwargs: Any) -> Any:
+        mend(module := stock(*args, **kwargs))
+        return module
+
+    _patch(graph_capture, "_create_graph", create_graph)
+
+
+def replace_decompositions(kernels: dict[Any, Function]) -> None:
+    """Those that torch applies before any backend sees the operator. Ours may return NotImplemented."""
+
+    def either(ours: Function, stock: Function, *args: Any, **kwargs: Any) -> Any:
+        plain = args and type(args[0]) in (FakeTensor, FunctionalTensor)
+        usable = plain and args[0].device.type in ("cpu", "cuda") and _traces_for_cb()
+        result = ours(*args, **kwargs) if usable else NotImplemented
+        return stock(*args, **kwargs) if result is NotImplemented else result
+
+    one_hot = lambda *args, **kwargs: torch._decomp.decompositions.one_hot(*args, **kwargs).contiguous()
+    for op, ours in {**kernels, torch.ops.aten.one_hot.default: one_hot}.items():
+        for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+            if key in op.py_kernels:
+                op.py_kernels[key] = functools.partial(either, ours, op.py_kernels[key])
+        op._dispatch_cache.clear()
