@@ -45,7 +45,7 @@ def _inlines_matmul(batch: int, rows: int, columns: int, depth: int, itemsize: i
     return batch * rows * columns * depth <= INLINE_MATMUL_PRODUCTS
 
 
-def _by_columns(nest: Nest) -> bool:
+def _vectors_cross_rows(nest: Nest) -> bool:
     axis = vector_axis(nest, TYPICAL_LANES)
     return axis is not None and not axis.inner
 
@@ -64,7 +64,7 @@ def _split_length(nest: Nest) -> int | None:
     rows, width = hint(nest.outer_size), hint(nest.inner_size)
     if nest.parts or nest.has("scan") or not nest.has("reduce") or rows * width <= SERIAL_ELEMENTS:
         return None
-    if _by_columns(nest):
+    if _vectors_cross_rows(nest):
         length = max(COLUMN_CHUNK, 1 << (ROW_CHUNK // rows).bit_length() >> 1)
         return length if width > 4 * length else None
     if width > 4 * INTERLEAVED_CHUNK and _shares_lines(nest):
@@ -76,7 +76,7 @@ def _split_length(nest: Nest) -> int | None:
 
 def _partial_groups(nest: Nest) -> int | None:
     rows, width = hint(nest.outer_size), hint(nest.inner_size)
-    if not nest.inner or width > MAX_GROUPED_WIDTH or _by_columns(nest):
+    if not nest.inner or width > MAX_GROUPED_WIDTH or _vectors_cross_rows(nest):
         return None
     groups = min(max(rows // GROUP_ROWS, 1), MAX_GROUPS)
     return 1 << groups.bit_length() >> 1
