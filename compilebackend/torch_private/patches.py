@@ -1,7 +1,8 @@
 """Ways into the tracing that comes before a backend, to which torch offers no public one.
 
 Each patch stays for the life of the process, since other threads may be compiling, and acts only on cb's
-compiles. It knows those by their fake mode, which `intercept` has marked.
+compiles. It knows those by their fake mode, which `intercept` has marked. Each imports what it patches,
+so that its caller can go on if a release has moved that.
 """
 
 from __future__ import annotations
@@ -12,9 +13,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import output_graph
-from torch._functorch._aot_autograd import graph_capture
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
 from compilebackend.torch_private.dynamo import fake_mode
 from compilebackend.torch_private.fakes import FakeTensor
@@ -48,6 +46,7 @@ def _patch(owner: Any, name: str, ours: Function, applies: Callable[[], bool] = 
 
 def on_each_frame(backend: Function, begin: Function, guarded: Function) -> None:
     """Calls `begin(output_graph, fake_mode, keywords, fullgraph)` as Dynamo starts a frame for `backend`."""
+    from torch._dynamo.output_graph import OutputGraph
 
     def init(stock: Function, graph: Any, *args: Any, **kwargs: Any) -> None:
         stock(graph, *args, **kwargs)
@@ -56,7 +55,7 @@ def on_each_frame(backend: Function, begin: Function, guarded: Function) -> None
                 given = inspect.signature(stock).bind(graph, *args, **kwargs).arguments
                 begin(graph, graph.tracing_context.fake_mode, keywords, given.get("one_graph", False))
 
-    _patch(output_graph.OutputGraph, "__init__", init, lambda: True)
+    _patch(OutputGraph, "__init__", init, lambda: True)
 
 
 def _keywords_for(backend: Function, compiler: Any) -> dict[str, Any] | None:
@@ -78,6 +77,7 @@ def _keywords_for(backend: Function, compiler: Any) -> dict[str, Any] | None:
 
 def before_functionalizing(respelling: Function) -> None:
     """`respelling(op, args, kwargs)` may give a function to trace in the operator's place."""
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
 
     def dispatch(stock: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not (respelled := respelling(op, args, kwargs or {})):
@@ -90,6 +90,7 @@ def before_functionalizing(respelling: Function) -> None:
 
 def after_tracing(mend: Function) -> None:
     """`mend` gets each of AOTAutograd's graphs before dead code is removed from it."""
+    from torch._functorch._aot_autograd import graph_capture
 
     def create_graph(stock: Function, *args: Any, **kwargs: Any) -> Any:
         mend(module := stock(*args, **kwargs))
@@ -100,6 +101,7 @@ def after_tracing(mend: Function) -> None:
 
 def replace_decompositions(kernels: dict[Any, Function]) -> None:
     """Those that torch applies before any backend sees the operator. Ours may return NotImplemented."""
+    from torch._subclasses.functional_tensor import FunctionalTensor
 
     def either(ours: Function, stock: Function, *args: Any, **kwargs: Any) -> Any:
         plain = args and type(args[0]) in (FakeTensor, FunctionalTensor)

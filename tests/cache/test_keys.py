@@ -14,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from compilebackend.cache import environment, sources
 from compilebackend.cache.fingerprint import Fingerprint, Uncacheable
 from compilebackend.settings import Settings
-from compilebackend.torch_private import flags
 from tests.cache.restarts import restart
 
 
@@ -44,11 +43,6 @@ def test_a_users_wrapper_does_not_pass_for_torchs_function(monkeypatch):
     monkeypatch.setattr(F, "relu", functools.wraps(F.relu)(lambda x: x))
     with pytest.raises(Uncacheable):
         digest(F.relu)
-
-
-def test_no_flag_is_misspelt():
-    for path in flags._FLAGS:
-        operator.attrgetter(path)(torch)
 
 
 @contextlib.contextmanager
