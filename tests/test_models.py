@@ -84,7 +84,7 @@ def compile_everywhere(kernels):
     from compilebackend.triton_kernels.runtime.offline import compile_offline
 
     for architecture in ARCHITECTURES:
-        assert all(compile_offline(kernel, architecture).registers for kernel in kernels)
+        assert kernels and all(compile_offline(kernel, architecture).registers for kernel in kernels)
 
 
 def matrix(quick):

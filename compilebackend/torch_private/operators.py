@@ -38,3 +38,10 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
     implicit, *others = (torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
     kernel = functools.partial(op._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
     return kernel if implicit and not any(others) else None
+
+
+def as_called(op: OpOverload, named: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The `args` and `kwargs` that `by_name` would bind to `named`."""
+    schema = op._schema.arguments
+    keywords = {a.name: named[a.name] for a in schema if a.kwarg_only and named[a.name] is not None}
+    return tuple(named[a.name] for a in schema if not a.kwarg_only), keywords

@@ -35,10 +35,9 @@ from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import Size, Symbol
 from compilebackend.passes.ir.steps import Call, Strided
 from compilebackend.passes.libraries.routines import Absorbing
+from compilebackend.torch_private.per_call import empty_cpu
 
 MAX_PLANS = 64  # kept for each product: one for each set of sizes and number of threads
-
-_empty = torch._C._dynamo.guards._empty_strided_cpu
 
 
 class Result(NamedTuple):
@@ -118,7 +117,7 @@ class Product(Absorbing):
             _table, address, zeros, layouts, huge = plan(
                 torch.get_num_threads(), *values[tensors:] if count else ()
             )
-            results = [_empty(*layout) for layout in layouts]
+            results = [empty_cpu(*layout) for layout in layouts]
             for position in huge:
                 on_huge_pages(results[position])
             claims = array.array("q", zeros)

@@ -53,19 +53,25 @@ class _Attention:
         scale: Any,
     ) -> None:
         shapes: Any = q.shape, k.shape, v.shape
-        require(all(len(shape) == 4 and all(type(n) is int and n for n in shape) for shape in shapes), "")
+        require(
+            all(len(shape) == 4 and all(type(n) is int and n for n in shape) for shape in shapes),
+            "unknown sizes",
+        )
         (batch, heads, tokens, features), (_, key_heads, keys, _), _ = shapes
-        require(k.shape == v.shape == (batch, key_heads, keys, features) and heads % key_heads == 0, "")
         require(
-            q.dtype == k.dtype == v.dtype == torch.float32 and (mask is None or mask.dtype == q.dtype), ""
+            k.shape == v.shape == (batch, key_heads, keys, features) and heads % key_heads == 0, "odd shapes"
         )
-        require(dropout == 0 and tokens >= MIN_ROWS and min(keys, features) >= tile().columns // 2, "")
         require(
-            keys <= MAX_SCORES_PER_FEATURE * features
-            and 4 * batch * heads * tokens * keys <= MAX_SCORE_BYTES,
-            "",
+            q.dtype == k.dtype == v.dtype == torch.float32 and (mask is None or mask.dtype == q.dtype),
+            "not float32",
         )
-        require(multiplier(q.dtype) is Multiplier.OWN, "")
+        require(
+            dropout == 0 and tokens >= MIN_ROWS and min(keys, features) >= tile().columns // 2,
+            "dropout, or too small",
+        )
+        score_bytes = 4 * batch * heads * tokens * keys
+        require(keys <= MAX_SCORES_PER_FEATURE * features and score_bytes <= MAX_SCORE_BYTES, "many scores")
+        require(multiplier(q.dtype) is Multiplier.OWN, "a library is faster")
         self.cx, self.key_heads, self.causal = cx, key_heads, causal
         self.q = _split(q, key_heads)
         self.k, self.v = (_split(x, key_heads).expand([*self.q.shape[:3], keys, features]) for x in (k, v))

@@ -47,7 +47,7 @@ class Geometry(NamedTuple):
 
 def convolution(cx: Builder, x: Array, weight: Array, bias: Array | None, *details: Any) -> Array:
     geometry, transposed = _checked(x, weight, cx.out.shape, *details)
-    require(bias is None or bias.dtype == x.dtype, "")
+    require(bias is None or bias.dtype == x.dtype, "a bias of another dtype")
     forward = _spread if transposed else _correlate
     result = forward(cx, _planar(x), _planar(weight), _plane(cx.out.shape), geometry).reshape(cx.out.shape)
     return result if bias is None else cx.result(lambda at: result.at(at) + bias.at([at[1]]))
@@ -57,7 +57,7 @@ def convolution_backward(
     cx: Builder, grad: Array, x: Array, weight: Array, _: Any, *details: Any
 ) -> list[Any]:
     (geometry, transposed), wanted = _checked(x, weight, grad.shape, *details[:-1]), details[-1]
-    require(grad.dtype == x.dtype, "")
+    require(grad.dtype == x.dtype, "a gradient of another dtype")
     results: list[Any] = [None, None, bias_gradient(cx, grad) if wanted[2] else None]
     if wanted[1]:
         coarse, fine = map(_planar, (x, grad) if transposed else (grad, x))
@@ -72,12 +72,16 @@ def _checked(
     x: Array, weight: Array, result: Sequence[Size],
     steps: Pair, padding: Pair, dilation: Pair, transposed: bool, _: Pair, groups: int,
 ) -> tuple[Geometry, bool]:  # fmt: skip
-    require(x.rank in (3, 4) and x.dtype == weight.dtype and len(result) == weight.rank == x.rank, "")
-    require(all(isinstance(n, int) for n in (*weight.shape, *steps, *padding, *dilation, groups)), "")
-    require(all(sizes.known_le(1, n) for n in (*x.shape, *weight.shape, *result[:2])), "")
+    require(
+        x.rank in (3, 4) and x.dtype == weight.dtype and len(result) == weight.rank == x.rank, "odd operands"
+    )
+    require(
+        all(isinstance(n, int) for n in (*weight.shape, *steps, *padding, *dilation, groups)), "symbolic taps"
+    )
+    require(all(sizes.known_le(1, n) for n in (*x.shape, *weight.shape, *result[:2])), "it may be empty")
     outputs, channels = map(sizes.hint, weight.shape[:2])
-    require(outputs >= MIN_COLUMNS * groups and (groups == 1 or channels >= MIN_CHANNELS), "")
-    require(multiplier(x.dtype) is Multiplier.OWN, "")
+    require(outputs >= MIN_COLUMNS * groups and (groups == 1 or channels >= MIN_CHANNELS), "few channels")
+    require(multiplier(x.dtype) is Multiplier.OWN, "a library is faster")
 
     def pair(numbers: Pair, neutral: int) -> Pair:
         return (neutral, numbers[0]) if x.rank == 3 else (numbers[0], numbers[-1])
@@ -155,9 +159,9 @@ def _grouped(
         image, window = _by_rows_of_taps(cx, x, grid, taps, geometry)
         strides = sizes.dense_strides(weight.shape, (0, 1, 3, 4, 2))
     else:
-        require(sizes.hint(channels) >= MIN_CHANNELS, "")
+        require(sizes.hint(channels) >= MIN_CHANNELS, "few channels")
         window = _window(image := _image(cx, x), grid, taps, geometry)
-    require(taps[0] * window.taps_across <= MAX_TAPS, "")
+    require(taps[0] * window.taps_across <= MAX_TAPS, "too many taps")
 
     shape = (x.shape[0], groups * outputs, *grid)
     extents = x.shape[0] * grid[0] * grid[1], outputs, window.image_channels
@@ -177,8 +181,10 @@ def _grouped(
 def _spread(cx: Builder, x: Array, weight: Array, plane: Pair, geometry: Geometry) -> Array:
     """The transpose of `_correlate`. Pixels at one position within a stride all meet the same taps."""
     steps, padding, dilation, groups = geometry
-    require(math.prod(steps) <= MAX_PHASES and all(1 in pair for pair in zip(steps, dilation)), "")
-    require(sizes.hint(weight.shape[1]) >= MIN_COLUMNS, "")
+    require(
+        math.prod(steps) <= MAX_PHASES and all(1 in pair for pair in zip(steps, dilation)), "long strides"
+    )
+    require(sizes.hint(weight.shape[1]) >= MIN_COLUMNS, "few channels")
     swapped = _by_groups(weight, groups).permute([0, 2, 1, 3, 4])
     grid = [sizes.ceil_div(extent, step) for extent, step in zip(plane, steps)]
     parts = {}
@@ -218,7 +224,7 @@ def _weight_gradient(cx: Builder, grad: Array, x: Array, taps: Pair, geometry: G
     if narrow := _is_narrow(channels, taps, geometry):
         image, window = _by_rows_of_taps(cx, x, grid, taps, geometry)
     else:
-        require(sizes.hint(channels) >= MIN_CHANNELS, "")
+        require(sizes.hint(channels) >= MIN_CHANNELS, "few channels")
         window = _window(image := _image(cx, x), grid, taps, geometry)
     shape = (grad.shape[1], taps[0], window.taps_across, sizes.ceil_div(window.image_channels, width) * width)
     columns = sizes.product(shape[1:])

@@ -87,16 +87,23 @@ def _is_streamed(a: Array, b: Array) -> bool:
 
 
 def _route(cx: Builder, a: Array, b: Array) -> Multiplier:
-    require(a.dtype == b.dtype and sizes.known_le(1, a.shape[-1]) and not is_small(cx, a, b), "")
-    require(sizes.hint(a.shape[-2]) >= MIN_ROWS and sizes.hint(b.shape[-1]) >= MIN_COLUMNS, "")
+    require(
+        a.dtype == b.dtype and sizes.known_le(1, a.shape[-1]) and not is_small(cx, a, b), "small or mixed"
+    )
+    require(
+        sizes.hint(a.shape[-2]) >= MIN_ROWS and sizes.hint(b.shape[-1]) >= MIN_COLUMNS,
+        "too narrow for a tile",
+    )
     return multiplier(a.dtype)
 
 
 def _onednn_linear(cx: Builder, a: Array, b: Array, bias: Array | None) -> Array:
-    require(a.rank == 2 and sizes.hint(a.shape[0]) >= MIN_ONEDNN_ROWS and sizes.known_le(1, a.numel), "")
+    require(
+        a.rank == 2 and sizes.hint(a.shape[0]) >= MIN_ONEDNN_ROWS and sizes.known_le(1, a.numel), "few rows"
+    )
     weight = b.permute([1, 0])
     layout = weight.layout()
-    require(layout and sizes.is_dense(weight.shape, layout[0]), "")  # it would copy any other
+    require(layout and sizes.is_dense(weight.shape, layout[0]), "a weight that oneDNN would copy")
     args: tuple[Any, ...] = (dense(cx, a), matrix(cx, weight), bias and dense(cx, bias), "none", [], "")
     return cx.call(torch.ops.mkldnn._linear_pointwise.default, args, dense_result(cx.out.shape, cx.out))
 
@@ -107,12 +114,12 @@ def matmul(cx: Builder, a: Array, b: Array) -> Array:
     if _is_streamed(a, b):
         return as_reduction(cx, a, b)
     route = _route(cx, a, b)
-    require(route is not Multiplier.BLAS, "")
+    require(route is not Multiplier.BLAS, "BLAS is faster")
     return multiply(cx, a, b) if route is Multiplier.OWN else _onednn_linear(cx, a, b, None)
 
 
 def addmm(cx: Builder, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
-    require(addend.dtype == a.dtype, "")
+    require(addend.dtype == a.dtype, "an addend of another dtype")
     is_bias = addend.shape == b.shape[1:] == b.shape[-1:] and (beta, alpha) == (1, 1)
     if is_bias and not (_panels(cx, b) or _is_streamed(a, b)) and _route(cx, a, b) is Multiplier.ONEDNN:
         return _onednn_linear(cx, a, b, addend)

@@ -5,21 +5,19 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from compilebackend.cpu_kernels.routes import attention as library_attention
-from compilebackend.cpu_kernels.routes import convolution as library_convolution
-from compilebackend.cpu_kernels.routes import matmul as library_matmul
+from compilebackend.cpu_kernels.routes import attention, convolution, matmul
 from compilebackend.passes.lowering.registry import Lowering, overloads
 from compilebackend.torch_private.operators import OpOverload
 
 _ROUTES: dict[str, Lowering] = {
-    "mm": library_matmul.matmul,
-    "bmm": library_matmul.matmul,
-    "addmm": library_matmul.addmm,
-    "baddbmm": library_matmul.addmm,
-    "convolution": library_convolution.convolution,
-    "convolution_backward": library_convolution.convolution_backward,
-    "_scaled_dot_product_flash_attention_for_cpu": library_attention.attention,
-    "_scaled_dot_product_flash_attention_for_cpu_backward": library_attention.attention_backward,
+    "mm": matmul.matmul,
+    "bmm": matmul.matmul,
+    "addmm": matmul.addmm,
+    "baddbmm": matmul.addmm,
+    "convolution": convolution.convolution,
+    "convolution_backward": convolution.convolution_backward,
+    "_scaled_dot_product_flash_attention_for_cpu": attention.attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": attention.attention_backward,
 }
 
 

@@ -14,6 +14,7 @@ from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops.linear import runs_channels_last
 from compilebackend.passes.lowering.ops.padding import padding_for, pays
 from compilebackend.passes.lowering.registry import lowers
+from compilebackend.passes.rewrites.editing import define
 
 
 class Panels(NamedTuple):
@@ -28,10 +29,7 @@ def _unpack(packed: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return weight.reshape(shape).clone(memory_format=torch.contiguous_format)
 
 
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define("unpack(Tensor packed, int[] shape) -> Tensor")
-for _key in ("CompositeExplicitAutograd", "Meta"):
-    _library.impl("unpack", _unpack, _key)
+define("unpack(Tensor packed, int[] shape) -> Tensor", _unpack)
 
 
 @lowers("cb::unpack")
@@ -66,28 +64,19 @@ def _to_channels_last(layer: Layer) -> None:
         layer.set(layer.call(aten.clone.default, layer.operand, memory_format=layout), layer.bias)
 
 
-def _arranged(node: Node) -> Node:
-    """Folded whatever its size."""
-    node.meta["arranged"] = True
-    return node
-
-
 def _padded(layer: Layer, node: Node, count: int) -> Node:
     """With that many more outputs."""
-    return _arranged(
-        layer.call(aten.constant_pad_nd.default, node, [*[0] * (2 * fake(node).dim() - 1), count])
-    )
+    padded = layer.call(aten.constant_pad_nd.default, node, [*[0] * (2 * fake(node).dim() - 1), count])
+    padded.meta["arranged"] = True  # so it is folded whatever its size
+    return padded
 
 
 def _pack(layer: Layer, panels: Panels) -> None:
     weight = layer.weight()
     outputs, channels, *_ = shape = [*fake(weight).shape]
     blocks = [-(-outputs // panels.outputs), panels.outputs, channels // panels.channels, panels.channels, -1]
-    dense = layer.call(
-        aten.clone.default,
-        _padded(layer, weight, -outputs % panels.outputs),
-        memory_format=torch.contiguous_format,
-    )
+    padded = _padded(layer, weight, -outputs % panels.outputs)
+    dense = layer.call(aten.clone.default, padded, memory_format=torch.contiguous_format)
     order = layer.call(aten.permute.default, layer.call(aten.view.default, dense, blocks), [0, 2, 4, 3, 1])
     packed = layer.call(aten.clone.default, order, memory_format=torch.contiguous_format)
     layer.set(layer.call(torch.ops.cb.unpack.default, packed, shape), layer.bias)

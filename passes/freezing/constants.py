@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from compilebackend.passes.rewrites.editing import aliases, is_view
+from compilebackend.passes.rewrites.editing import aliases, is_static, is_view
 from compilebackend.torch_private.operators import OpOverload, schema_of
 from compilebackend.torch_private.trees import tree_leaves
 
@@ -20,11 +20,6 @@ SMALL_ELEMENTS = 1 << 18  # unless it is this small
 class Split(NamedTuple):
     derive: Graph  # from some inputs to the tensors that the rest takes after its own, and the scaled weights
     sources: list[int]  # the positions of those inputs
-
-
-def _is_static(fake: Any) -> bool:
-    plain = isinstance(fake, torch.Tensor) and fake.layout == torch.strided
-    return plain and all(type(number) is int for number in (*fake.shape, *fake.stride()))
 
 
 def _is_pure(node: Node) -> bool:
@@ -53,7 +48,7 @@ def _elements(nodes: Collection[Node]) -> int:
 def weights_among(graph: Graph, positions: Collection[int]) -> set[Node]:
     inputs = graph.find_nodes(op="placeholder")
     chosen = (inputs[at] for at in positions)
-    return {node for node in chosen if _is_static(node.meta.get("val")) and _is_only_read(node, True)}
+    return {node for node in chosen if is_static(node.meta.get("val")) and _is_only_read(node, True)}
 
 
 def constants(graph: Graph, weights: Collection[Node]) -> dict[Node, bool]:
@@ -61,7 +56,7 @@ def constants(graph: Graph, weights: Collection[Node]) -> dict[Node, bool]:
     found: dict[Node, bool] = {}
     for node in graph.nodes:
         fakes, operands = tree_leaves(node.meta.get("val")), node.all_input_nodes
-        if not (all(each in found for each in operands) and all(map(_is_static, fakes))):
+        if not (all(each in found for each in operands) and all(map(is_static, fakes))):
             continue
         if node in weights or node.op == "get_attr":
             found[node] = node in weights

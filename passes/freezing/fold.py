@@ -34,15 +34,7 @@ class _Folding:
         self.changed = False
 
     def _wide(self, node: Node) -> Node:
-        dtype = torch.promote_types(self.dtype, torch.float32)
-        return node if fake(node).dtype == dtype else self.call(aten._to_copy.default, node, dtype=dtype)
-
-    def _narrow(self, node: Node) -> Node:
-        return (
-            node
-            if fake(node).dtype == self.dtype
-            else self.call(aten._to_copy.default, node, dtype=self.dtype)
-        )
+        return self.call.cast(node, torch.promote_types(self.dtype, torch.float32))
 
     def take(self, user: Node, known: Container[Node]) -> bool:
         node = self.layer.node
@@ -58,10 +50,8 @@ class _Folding:
         if is_norm:
             self._normalise(*user.args[1:])
         else:
-            vector = self.call(
-                aten.expand.default, self.call(aten.reshape.default, operands[0], [-1]), [self.layer.outputs]
-            )
-            self._apply(user.target, vector)
+            vector = self.call(aten.reshape.default, operands[0], [-1])
+            self._apply(user.target, self.call(aten.expand.default, vector, [self.layer.outputs]))
         result.replace_all_uses_with(node)
         for each in dict.fromkeys((result, user)):
             node.graph.erase_node(each)
@@ -92,9 +82,9 @@ class _Folding:
         weight = self.layer.weight()
         if self.scale:
             column = self.call(aten.reshape.default, self.scale, [-1, *[1] * (fake(weight).dim() - 1)])
-            weight = self._narrow(self.call(aten.mul.Tensor, weight, column))
+            weight = self.call.cast(self.call(aten.mul.Tensor, weight, column), self.dtype)
             weight.meta["scaled"] = True  # sound only if it stays finite
-        self.layer.set(weight, self.shift and self._narrow(self.shift))
+        self.layer.set(weight, self.shift and self.call.cast(self.shift, self.dtype))
 
 
 def _layout(tensor: torch.Tensor) -> str:

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from compilebackend.passes.rewrites.editing import insert
+from compilebackend.passes.rewrites.editing import Before, fake
 
 aten = torch.ops.aten
-
-
-def fake(node: Node) -> Any:
-    return node.meta["val"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +49,9 @@ class Layer:
     def outputs(self) -> int:
         return fake(self.operand).shape[self.is_linear]
 
-    def call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        """A new node, just before the layer."""
-        with self.node.graph.inserting_before(self.node):
-            return insert(self.node.graph, self.node, target, *args, **kwargs)
+    @property
+    def call(self) -> Before:
+        return Before(self.node)
 
     def weight(self) -> Node:
         """With the outputs along dimension 0."""
@@ -80,7 +75,7 @@ def layers(nodes: Sequence[Node], known: Container[Node]) -> list[Layer]:
 
 def replace_with_columns(parts: Sequence[Layer], weight: Node, bias: Node | None) -> None:
     """Linear layers become consecutive columns of one product, which runs where the first did."""
-    call: Callable[..., Node] = parts[0].call
+    call = parts[0].call
     operands = (parts[0].x, call(aten.t.default, weight))
     product = call(aten.addmm.default, bias, *operands) if bias else call(aten.mm.default, *operands)
     start = 0

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -67,7 +68,7 @@ class Builder:
         self.outs: list[Any] = []
         self.device = torch.device("cpu")
         self.decomposing = False
-        self.exact = False  # its results feed a decision: see rewrites/decisions.py
+        self.exact = False  # its results feed a decision: see rewrites/aten/decisions.py
         self.in_place = False  # the first argument is dead, and would be overwritten with the result
 
     @property
@@ -79,6 +80,14 @@ class Builder:
         target = self.options.target(self.device)
         assert target is not None
         return target
+
+    @contextlib.contextmanager
+    def on(self, device: torch.device) -> Iterator[None]:
+        usual, self.device = self.device, device
+        try:
+            yield
+        finally:
+            self.device = usual
 
     def name(self, prefix: str) -> str:
         return f"{prefix}{next(self._numbers)}"
@@ -136,8 +145,13 @@ class Builder:
         """`compute`, with the shape and dtype of one of the operator's results."""
         return self.compute(self.outs[position].shape, self.outs[position].dtype, body)
 
-    def copy(self, array: Array) -> Array:
-        return self.compute(array.shape, array.dtype, array.at)
+    def copy(self, array: Array, strides: Sequence[Size] | None = None) -> Array:
+        """On its own device. With `strides`, it exists in memory."""
+        with self.on(array.buffer.device):
+            copy = self.compute(array.shape, array.dtype, array.at)
+        if strides is not None:
+            self.fix(copy.buffer, strides)
+        return copy
 
     def reduce(
         self,
@@ -239,6 +253,13 @@ class Builder:
         call = Call(target, tuple(args), kwargs, buffers if several else buffers[0], self.origin, **details)
         self.graph.steps.append(call)
         return arrays if several else arrays[0]
+
+    def empty(self, meta: Meta) -> Array:
+        """A tensor that ATen allocates, for a call that reads only its layout."""
+        options = {"dtype": meta.dtype, "device": meta.device}
+        return self.call(
+            torch.ops.aten.empty_strided.default, (meta.shape, meta.strides), meta, kwargs=options
+        )
 
     def host_number(self, array: Array) -> Variable:
         """The value of a 0-d CPU tensor."""

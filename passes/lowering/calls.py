@@ -11,8 +11,14 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.steps import Binding, Call, Strided, Variable, leaves
 from compilebackend.passes.lowering import layouts
 from compilebackend.passes.lowering.builder import Builder
-from compilebackend.passes.lowering.operators import by_schema, is_plain
-from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of, schema_of
+from compilebackend.passes.lowering.operators import is_plain
+from compilebackend.torch_private.operators import (
+    HigherOrderOperator,
+    OpOverload,
+    by_name,
+    name_of,
+    schema_of,
+)
 
 _NUMBER_DTYPES = (
     ((bool, torch.SymBool), torch.bool),
@@ -56,7 +62,7 @@ def exposed(cx: Builder, value: Any, fake: Any, shared: bool) -> Any:
 
 def _mutated(target: Any, args: Any, kwargs: Any) -> list[Strided]:
     if isinstance(target, OpOverload):
-        pairs = zip(schema_of(target).arguments, by_schema(target, args, kwargs))
+        pairs = zip(schema_of(target).arguments, by_name(target, args, kwargs).values())
         written = [value for argument, value in pairs if argument.alias_info and argument.alias_info.is_write]
     else:
         written = [args, kwargs] if "mutation" in getattr(target, "__name__", "") else []

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._higher_order_ops import auto_functionalize
-from torch._library.utils import get_layout_constraint_tag
 from torch.fx import Node
 
 from compilebackend.passes.ir import sizes
@@ -23,7 +20,8 @@ from compilebackend.passes.lowering.registry import Unsupported, overloads, requ
 from compilebackend.passes.lowering.user_kernels import UserKernel
 from compilebackend.passes.propagation.aliasing import original
 from compilebackend.passes.propagation.checks import checked_call
-from compilebackend.passes.rewrites.editing import is_view
+from compilebackend.passes.rewrites.editing import base_of
+from compilebackend.torch_private import higher_order
 from compilebackend.torch_private.operators import OpOverload, schema_of
 from compilebackend.torch_private.registrations import is_collective, is_custom
 from compilebackend.torch_private.trees import tree_leaves
@@ -71,18 +69,15 @@ def _on_meta(cx: Builder, fake: Any) -> Any:
         return {name: _on_meta(cx, each) for name, each in fake.items()}
     if not isinstance(fake, torch.Tensor):
         return fake and [_on_meta(cx, each) for each in fake]
-    meta = cx.meta(fake)
-    options = {"dtype": meta.dtype, "device": meta.device}
-    result = cx.call(aten.empty_strided.default, (meta.shape, meta.strides), meta, kwargs=options)
+    result = cx.empty(cx.meta(fake))
     cx.opaque.add(result.buffer)
     return result
 
 
 def _functional(cx: Builder, node: Node, lowered: Any, fakes: Any) -> Any:
     op: Any = node.target
-    require(
-        all(each.alias_info is None for each in (*schema_of(op).arguments, *schema_of(op).returns)), "aliases"
-    )
+    schema = schema_of(op)
+    require(all(each.alias_info is None for each in (*schema.arguments, *schema.returns)), "aliases")
     args, kwargs = _readable(cx, op, lowered, fakes)
     return _call(cx, op, args, kwargs, {}, node.meta.get("val"))
 
@@ -90,7 +85,7 @@ def _functional(cx: Builder, node: Node, lowered: Any, fakes: Any) -> Any:
 def _by_arguments(cx: Builder, node: Node, lowered: Any, fakes: Any) -> list[Any]:
     """`auto_functionalized` takes the operator's arguments, and returns the mutated ones anew."""
     op, given = lowered[0][0], lowered[1]
-    names, _ = auto_functionalize.get_mutable_args(op)
+    names, _ = higher_order.get_mutable_args(op)
     written = {name: _writable(cx, node, node.kwargs[name], given[name]) for name in names}
     others = _readable(cx, op, {k: v for k, v in given.items() if k not in written}, fakes[1])
     results = _mutating_call(cx, op, others, written, node.meta["val"])
@@ -100,7 +95,7 @@ def _by_arguments(cx: Builder, node: Node, lowered: Any, fakes: Any) -> list[Any
 def _by_bases(cx: Builder, node: Node, lowered: Any, fakes: Any) -> list[Any]:
     """`auto_functionalized_v2` takes and returns the bases of the mutated arguments, which it describes."""
     op, given = lowered[0][0], dict(lowered[1])
-    names, types = auto_functionalize.get_mutable_args(op)
+    names, types = higher_order.get_mutable_args(op)
     bases = _writable(cx, node, node.kwargs["_all_bases"], given.pop("_all_bases"))
     if only_writes := f"_{names[0]}_dtype" in given:  # it is tagged `out`
         parts = ("size", "stride", "dtype", "device")
@@ -109,13 +104,13 @@ def _by_bases(cx: Builder, node: Node, lowered: Any, fakes: Any) -> list[Any]:
         written = {name: _uninitialised(cx, meta) for name, meta in metas.items()}
     else:
         starts = [cx.symbols.size(fake.storage_offset()) for fake in fakes[1]["_all_bases"]]
-        views = auto_functionalize.read_view_information_from_args(names, types, given, bases)
+        views = higher_order.read_view_information_from_args(names, types, given, bases)
         written = {name: _view(cx, view, bases, starts) for name, view in views.items()}
     results = _mutating_call(cx, op, _readable(cx, op, given, fakes[1]), written, node.meta["val"])
     if only_writes:
         return results if len(results) > 1 else results[0]
     copies = [
-        _copied(cx, each) if kind.alias_info else each for each, kind in zip(results, schema_of(op).returns)
+        cx.copy(each) if kind.alias_info else each for each, kind in zip(results, schema_of(op).returns)
     ]
     return [*(copies or results), *_after(cx, bases)]
 
@@ -143,12 +138,8 @@ def _mapped(function: Any, tree: Any, *others: Any) -> Any:
     return None if tree is None else function(tree, *others)
 
 
-def _wants_contiguous(op: OpOverload) -> bool:
-    return get_layout_constraint_tag(op).name == "needs_contiguous_strides"
-
-
 def _readable(cx: Builder, op: OpOverload, value: Any, fake: Any) -> Any:
-    if not _wants_contiguous(op) or type(value) not in (Array, list, tuple, dict):
+    if not higher_order.wants_contiguous(op) or type(value) not in (Array, list, tuple, dict):
         return exposed(cx, value, fake, shared=True)
     if isinstance(value, dict):
         return {key: _readable(cx, op, item, fake[key]) for key, item in value.items()}
@@ -169,31 +160,21 @@ def _uninitialised(cx: Builder, meta: Meta) -> Strided:
     return Strided(Array.of(buffer), buffer.strides)
 
 
-def _copied(cx: Builder, array: Array, strides: Sequence[sizes.Size] | None = None) -> Array:
-    device, cx.device = cx.device, array.buffer.device
-    copy, cx.device = cx.copy(array), device
-    if strides is not None:
-        cx.fix(copy.buffer, strides)
-    return copy
-
-
 def _writable(cx: Builder, call: Node, operands: Any, arrays: Any) -> Any:
     """Tensors laid out as in eager that the call may overwrite: the operands themselves if they are dead."""
 
     def one(operand: Node, array: Array) -> Strided:
-        meta, source = cx.meta(operand.meta["val"]), operand
-        while is_view(source):
-            source = source.args[0]
+        meta = cx.meta(operand.meta["val"])
         dead = operand.name in call.meta.get("overwrites", ())
         if array.buffer in cx.opaque:
             require(dead, "a copy of a tensor that kernels cannot read")
             return Strided(array)
-        require(all(step != 0 or n in (0, 1) for n, step in zip(meta.shape, meta.strides)), "an overlap")
-        if source.target in _EMPTY and not torch.are_deterministic_algorithms_enabled():
+        layouts.require_distinct_elements(meta)
+        if base_of(operand).target in _EMPTY and not torch.are_deterministic_algorithms_enabled():
             return _uninitialised(cx, meta)
         if dead:
             return layouts.as_in_eager(cx, array, meta.strides)
-        return Strided(_copied(cx, array, meta.strides), meta.strides)
+        return Strided(cx.copy(array, meta.strides), meta.strides)
 
     return _mapped(one, list(operands) if isinstance(operands, list) else operands, arrays)
 
@@ -204,9 +185,9 @@ def _view(cx: Builder, views: Any, bases: list[Strided], starts: list[sizes.Size
     def one(view: Any) -> Strided:
         base, start = bases[view.base_index], starts[view.base_index]
         array, strides = base.array, base.final_strides
-        if isinstance(view, auto_functionalize.AsStridedViewInfo):
+        if isinstance(view, higher_order.AsStridedViewInfo):
             shape, strides, offset = view.size, tuple(view.stride), view.storage_offset
-        elif isinstance(view, auto_functionalize.SliceViewInfo):
+        elif isinstance(view, higher_order.SliceViewInfo):
             shape = replaced(array.shape, view.dim, view.end - view.start)
             offset = view.start * strides[view.dim]
         else:
@@ -234,10 +215,10 @@ def _mutating_call(
         if sizes.same_strides(tensor.array.shape, tensor.final_strides, dense):
             return tensor
         require(tensor.array.buffer not in cx.opaque, "a copy of a tensor that kernels cannot read")
-        staged.append((tensor.array, _copied(cx, tensor.array, dense)))
+        staged.append((tensor.array, cx.copy(tensor.array, dense)))
         return Strided(staged[-1][1], dense)
 
-    if _wants_contiguous(op):
+    if higher_order.wants_contiguous(op):
         written = {name: _mapped(contiguous, each) for name, each in written.items()}
     returns = schema_of(op).returns
     fakes = list(fake[: len(returns)]) if isinstance(fake, (list, tuple)) else [fake]
@@ -261,11 +242,7 @@ def _call(cx: Builder, op: OpOverload, args: Any, kwargs: Any, written: dict[str
     results, value = (None, None) if fake is None else name_value(cx, fake, bindings)
     cx.foreign.update(leaf for leaf in leaves(results) if isinstance(leaf, Buffer))
     target: Any = op
-    if (
-        written
-        or original(op) is not op
-        or any(str(result.type) != "Tensor" for result in schema_of(op).returns)
-    ):
+    if written or original(op) is not op or any(str(each.type) != "Tensor" for each in schema_of(op).returns):
         target, args = checked_call, (op, _outline(fake), tuple(written), *args)
     call = Call(
         target, tuple(args), kwargs, results, cx.origin, _REASON, writes, True, tuple(bindings), False

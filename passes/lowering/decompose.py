@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from compilebackend.passes.lowering.registry import Unsupported, overloads, require
+from compilebackend.torch_private.decompositions import decomposition_table
 from compilebackend.torch_private.fakes import TorchDispatchMode, detect_fake_mode
 from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.registrations import is_composite
 from compilebackend.torch_private.trees import tree_leaves, tree_map
 
 # These decompositions change results, or drop an error that eager raises.
@@ -45,7 +46,7 @@ class _Pieces(TorchDispatchMode):
         if op.namespace == "prim" or name_of(op).startswith("sym_"):
             return op(*args, **kwargs)
         require(not schema_of(op).is_mutable, f"its decomposition mutates with {op}")
-        if op._can_decompose():
+        if is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
         fake = op(*args, **kwargs)

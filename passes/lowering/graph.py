@@ -19,31 +19,10 @@ from compilebackend.passes.lowering.builder import Builder, Options
 from compilebackend.passes.lowering.calls import add_call, exposed, name_value
 from compilebackend.passes.lowering.custom import lower_user_call
 from compilebackend.passes.lowering.operators import constant, lower_operator
-from compilebackend.passes.lowering.ops import (  # noqa: F401  these register the lowerings
-    assembly,
-    attention,
-    borders,
-    creation,
-    embeddings,
-    foreach,
-    grids,
-    indexing,
-    interpolation,
-    linear,
-    losses,
-    normalization,
-    pointwise,
-    pooling,
-    random,
-    recurrent,
-    reductions,
-    scatters,
-    searching,
-    views,
-)
-from compilebackend.passes.lowering.registry import Unsupported, overloads, require
+from compilebackend.passes.lowering.ops import attention
+from compilebackend.passes.lowering.registry import LibraryWork, Unsupported, overloads, require
 from compilebackend.passes.rewrites.aten.decisions import Exactness
-from compilebackend.passes.rewrites.editing import is_view
+from compilebackend.passes.rewrites.editing import base_of, is_static
 from compilebackend.passes.rewrites.tracing.effects import KEEP
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
@@ -76,7 +55,7 @@ def lower_graph(
             for position, result in enumerate(results):
                 value, fake = _mapped(result, fetch), _mapped(result, _fake)
                 free = exact_outputs is not None and position >= exact_outputs
-                if free and isinstance(value, Array) and value.buffer not in cx.opaque and _is_static(fake):
+                if free and isinstance(value, Array) and value.buffer not in cx.opaque and is_static(fake):
                     cx.graph.outputs.append(layouts.in_any_layout(cx, value, cx.meta(fake).strides))
                 elif (start := _start_in_base(cx, result, value)) is not None:
                     cx.graph.outputs.append(layouts.as_in_eager(cx, value, cx.meta(fake).strides, start))
@@ -89,12 +68,9 @@ def lower_graph(
 
 def _start_in_base(cx: Builder, node: Any, value: Any) -> Size | None:
     """Of a view with symbolic sizes. AOTAutograd rebuilds a view from the offset of what it is given."""
-    if not isinstance(value, Array) or value.buffer in cx.opaque or _is_static(fake := _fake(node)):
+    if not isinstance(value, Array) or value.buffer in cx.opaque or is_static(fake := _fake(node)):
         return None
-    base = node
-    while is_view(base):
-        base = base.args[0]
-    whole = cx.graph.sources[base]
+    whole = cx.graph.sources[base := base_of(node)]
     if base is node or not isinstance(whole, Array) or not whole.is_whole or whole.dtype != value.dtype:
         return None
     start = fake.storage_offset() - _fake(base).storage_offset()
@@ -109,10 +85,6 @@ def origin_of(node: Node) -> Origin:
     line = "{}:{}: {}".format(*frames[-1]) if frames else ""
     name = str(node.target) if isinstance(node.target, OpOverload) else getattr(node.target, "__name__", "")
     return Origin(name if "." in name else f"python.{name}" if name else "aten.copy", line)
-
-
-def _is_static(fake: torch.Tensor) -> bool:
-    return all(type(number) is int for number in (*fake.shape, *fake.stride()))
 
 
 def _fake(node: Node) -> Any:
@@ -136,7 +108,7 @@ def _input(cx: Builder, node: Node, example: Any) -> Any:
     if isinstance(value, Array) and isinstance(example, torch.Tensor) and value.buffer not in cx.opaque:
         # A saved tensor arrives as the forward graph laid it out.
         cx.eager_strides[name] = name.strides
-        if _is_static(fake):
+        if is_static(fake):
             name.strides = cx.meta(example).strides
     cx.graph.inputs.append(name)
     return value
@@ -180,7 +152,7 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
             return result
         except Unsupported as problem:
             undo()
-            reason = str(problem)
+            reason = "" if isinstance(problem, LibraryWork) else str(problem)
         except Exception as error:
             cx.options.on_error(cx.origin, error)
             undo()

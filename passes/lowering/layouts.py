@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -13,7 +14,8 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import axes, flatten
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Call, Strided
-from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.builder import Builder, Meta
+from compilebackend.passes.lowering.registry import require
 
 Strides = Sequence[Size]
 
@@ -22,12 +24,8 @@ MAX_STAND_IN_GROWTH = 1.05  # allows for padding
 
 def _copy(cx: Builder, array: Array, strides: Strides) -> Array:
     if (key := (array, tuple(strides))) not in cx.memo:
-        device, cx.device = cx.device, array.buffer.device
         distinct = [1 if step == 0 else extent for extent, step in zip(array.shape, strides)]
-        copy = cx.copy(array.view(distinct, lambda at: at))
-        cx.device = device
-        cx.fix(copy.buffer, strides)
-        cx.memo[key] = copy.expand(array.shape)
+        cx.memo[key] = cx.copy(array.view(distinct, lambda at: at), strides).expand(array.shape)
     return cx.memo[key]
 
 
@@ -49,6 +47,18 @@ def flat(cx: Builder, buffer: Buffer, dtype: torch.dtype) -> Array:
     return cx.memo[key]
 
 
+def strided(
+    cx: Builder, buffer: Buffer, dtype: torch.dtype, shape: Strides, strides: Strides, start: Any
+) -> Array:
+    return flat(cx, buffer, dtype).view(shape, lambda at: [flatten(at, strides) + start])
+
+
+def require_distinct_elements(meta: Meta) -> None:
+    """Eager keeps the strides of windows that overlap, so a write shows in its neighbours."""
+    hints = ([*map(sizes.hint, each)] for each in (meta.shape, meta.strides))
+    require(not sizes.may_overlap(*hints), "a target whose elements overlap")
+
+
 def _by_strides(cx: Builder, view: Array, strides: Strides) -> Array | None:
     """The view on its buffer's flat memory, for coordinates that hide the strides which eager found."""
     position = lambda at: flatten(view.locate(at), view.buffer.strides)
@@ -57,7 +67,7 @@ def _by_strides(cx: Builder, view: Array, strides: Strides) -> Array | None:
     steps = zip(view.shape, (position(at) - start for at in moves), strides)
     if start.terms or any(n != 1 and (step.terms or step.offset != wanted) for n, step, wanted in steps):
         return None
-    return flat(cx, view.buffer, view.dtype).view(view.shape, lambda at: [flatten(at, strides) + start])
+    return strided(cx, view.buffer, view.dtype, view.shape, strides, start)
 
 
 def as_in_eager(cx: Builder, array: Array, strides: Strides, start: Size | None = None) -> Strided:
@@ -70,9 +80,7 @@ def as_in_eager(cx: Builder, array: Array, strides: Strides, start: Size | None 
     if layout is None or not sizes.same_strides(array.shape, layout[0], strides):
         found = _by_strides(cx, view, strides)
         if found is None and start is not None:
-            found = flat(cx, view.buffer, view.dtype).view(
-                view.shape, lambda at: [flatten(at, strides) + start]
-            )
+            found = strided(cx, view.buffer, view.dtype, view.shape, strides, start)
         view = found or _copy(cx, array, strides)
     return Strided(view, tuple(strides))
 

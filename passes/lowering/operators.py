@@ -11,12 +11,12 @@ import torch
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.steps import leaves
+from compilebackend.passes.ir.steps import Call, leaves
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.decompose import can_decompose, decompose
-from compilebackend.passes.lowering.registry import BY_NAME, LOWERINGS, Unsupported, require
+from compilebackend.passes.lowering.registry import BY_NAME, LOWERINGS, LibraryWork, Unsupported, require
 from compilebackend.torch_private.fakes import FakeTensor, real_tensors
-from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.operators import OpOverload, by_name, name_of, schema_of
 from compilebackend.torch_private.tensors import is_zero_tensor
 from compilebackend.torch_private.trees import tree_leaves
 
@@ -43,20 +43,13 @@ def constant(cx: Builder, value: Any) -> Any:
     if real.numel() == 1 and real.device.type == "cpu" and is_plain(cx, real):
         with real_tensors():
             number = real.item()
-        device, cx.device = cx.device, real.device
-        array = cx.compute(tuple(real.shape), real.dtype, lambda _: number)
-        cx.device = device
-        return array
+        with cx.on(real.device):
+            return cx.compute(tuple(real.shape), real.dtype, lambda _: number)
     buffer = Buffer(cx.name("const"), *cx.meta(real))
     cx.graph.constants[buffer.name] = real
     if not is_plain(cx, real):
         cx.opaque.add(buffer)
     return Array.of(buffer)
-
-
-def by_schema(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    rest = schema_of(op).arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
 
 
 @contextlib.contextmanager
@@ -119,14 +112,16 @@ def _finish(cx: Builder, result: Any, meta: Meta | None, is_view: bool, made: se
 def lower_operator(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, fake: Any, depth: int = 0) -> Any:
     """`lowered` and `fakes` are the `(args, kwargs)` in both forms, and `fake` is the result.
 
-    Raises Unsupported, with nothing added to the graph, if ATen has to run it.
+    Raises Unsupported if ATen has to run it, and the caller then undoes the steps that were added.
     """
     results = tree_leaves(fake)
     _require_writable(cx, results)
     start = len(cx.graph.steps)
-    with _describing(cx, op, by_schema(op, *fakes), results):
+    with _describing(cx, op, [*by_name(op, *fakes).values()], results):
         result = _routed(cx, op, lowered, fakes, depth)
-        made = {buffer for step in cx.graph.steps[start:] for buffer in _made_by(step)}
+        made = {
+            b for s in cx.graph.steps[start:] for b in (s.produces if isinstance(s, Call) else [s.buffer])
+        }
         is_view = op.is_view or schema_of(op).is_mutable or name_of(op) == "_unsafe_view"
         is_view = is_view or (cx.in_place and not depth and result.buffer.version > 0)
         parts = result if isinstance(fake, (list, tuple)) else [result]
@@ -139,23 +134,19 @@ def _nested_like(fake: Any, items: Iterator[Any]) -> Any:
 
 
 def _routed(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, depth: int) -> Any:
-    problem = Unsupported(_why_not_lowered(op))
-    for route in (cx.options.library(cx.device).get(op), LOWERINGS.get(op), BY_NAME.get(op.name())):
+    problem, own = Unsupported(_why_not_lowered(op)), cx.options.library(cx.device).get(op)
+    for route in (own, LOWERINGS.get(op), BY_NAME.get(op.name())):
         if route is not None:
             undo = cx.checkpoint()
             try:
-                return route(cx, *_on_device(cx, by_schema(op, *lowered)))
+                return route(cx, *_on_device(cx, [*by_name(op, *lowered).values()]))
             except Unsupported as reason:
                 undo()
-                problem = reason
+                problem = LibraryWork(str(reason)) if route is own else reason
     # A lowering that declines has a reason, which a decomposition would ignore.
     if op in LOWERINGS or not can_decompose(op) or depth >= MAX_DECOMPOSITION_DEPTH:
         raise problem
     return _decomposed(cx, op, lowered, fakes, depth)
-
-
-def _made_by(step: Any) -> list[Buffer]:
-    return step.produces if hasattr(step, "produces") else [step.buffer]
 
 
 def _decomposed(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, depth: int) -> Any:
@@ -168,12 +159,8 @@ def _decomposed(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, depth: in
         except Unsupported as reason:
             raise Unsupported(f"it decomposes to {inner}: {reason}") from None
 
-    undo, was = cx.checkpoint(), cx.decomposing
-    cx.decomposing = True
+    was, cx.decomposing = cx.decomposing, True
     try:
         return decompose(op, lowered, fakes, piece, lambda value: constant(cx, value))
-    except Unsupported:
-        undo()
-        raise
     finally:
         cx.decomposing = was

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from compilebackend.torch_private.decompositions import is_dispatched
 from compilebackend.torch_private.operators import OpOverload, schema_of
 
 Lowering = Callable[..., Any]
@@ -22,9 +23,13 @@ class Unsupported(Exception):
     """These arguments cannot be lowered, so the operator runs as its ATen call. The message says why."""
 
 
-def require(condition: object, reason: str) -> None:
+class LibraryWork(Unsupported):
+    """The operator's ATen call is the best way to run it, so that is not reported as a fallback."""
+
+
+def require(condition: object, reason: str, kind: type[Unsupported] = Unsupported) -> None:
     if not condition:
-        raise Unsupported(reason)
+        raise kind(reason)
 
 
 def overloads(names: str) -> list[OpOverload]:
@@ -44,7 +49,7 @@ def _named(name: str) -> list[OpOverload]:
     if overload:
         return [getattr(packet, overload)] if overload in packet.overloads() else []
     found = [getattr(packet, each) for each in packet.overloads()]
-    return [op for op in found if not schema_of(op).is_mutable and torch._C._dispatch_has_kernel(op.name())]
+    return [op for op in found if not schema_of(op).is_mutable and is_dispatched(op)]
 
 
 def lowers(names: str) -> Callable[[F], F]:

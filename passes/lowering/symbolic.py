@@ -6,11 +6,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.utils._sympy.printers import PythonPrinter
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Binding
+from compilebackend.torch_private.decompositions import PythonPrinter
 
 UNKNOWN_SIZE_HINT = 1024  # elements: what heuristics assume of a size that depends on data
 

@@ -6,9 +6,8 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-
 from compilebackend.passes.ir.steps import Routine
+from compilebackend.torch_private.higher_order import kernel_side_table, tensor_descriptor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +37,7 @@ class UserKernel(Routine):
 
         def launch(grids: Sequence[Any], arguments: dict[str, Any]) -> None:
             for name, block in self.descriptors:
-                from triton.tools.tensor_descriptor import TensorDescriptor
-
-                arguments[name] = TensorDescriptor.from_tensor(arguments[name], list(block))
+                arguments[name] = tensor_descriptor(arguments[name], block)
             arguments |= constants
             positional = []  # an autotuner's hooks may look for them there
             for name in kernel.arg_names:

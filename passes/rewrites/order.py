@@ -9,8 +9,7 @@ from torch.fx import GraphModule
 
 from compilebackend.passes.rewrites.aten.decisions import mark_across, mark_decisive
 from compilebackend.passes.rewrites.aten.fused_random import fuse_random
-from compilebackend.passes.rewrites.aten.in_place import mark_dead_operands
-from compilebackend.passes.rewrites.aten.overwrites import mark_updates_in_place
+from compilebackend.passes.rewrites.aten.overwrites import mark_dead_operands, mark_updates_in_place
 from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
 from compilebackend.passes.rewrites.dynamo.attention import recognise_attention
 from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments

@@ -57,7 +57,7 @@ def test_a_plus_adds_to_the_default_contenders():
 def test_every_workload_gives_finite_results(workload):
     case = workload.case("tiny", torch.device("cpu"), torch.float32)
     outputs, gradients = Step(case)()
-    assert all(tensor.isfinite().all() for tensor in tensors_in((outputs, gradients)))
+    assert {bool(tensor.isfinite().all()) for tensor in tensors_in((outputs, gradients))} == {True}
     assert bool(gradients) == case.trains
 
 

@@ -197,7 +197,8 @@ def test_positions_are_computed_in_32_bits_only_where_they_fit(factor, narrow):
         return x + (distance * factor).clamp(min=4)
 
     (plan,) = plans(fn, torch.randn(40, 50))
-    assert all(value.dtype == torch.int32 for value in plan.nest.values if value.op == "mul") == narrow
+    dtypes = {value.dtype for value in plan.nest.values if value.op == "mul"}
+    assert dtypes and (dtypes == {torch.int32}) == narrow
 
 
 @x86_only

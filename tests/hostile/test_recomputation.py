@@ -44,7 +44,7 @@ def test_the_backward_finds_what_the_forward_chose(device, case, dtype):
     with pipeline.observing() as seen:
         result = torch.compile(CHOICES[case], backend="cb")(*operands)
         gradients = torch.autograd.grad(result.sum(), operands, materialize_grads=True)
-    assert all(each.kernels for each in seen)
+    assert seen and all(each.kernels for each in seen)
     assert all(each.isfinite().all() for each in gradients)
     assert gradients[3].float().sum().item() == pytest.approx(result.numel(), rel=0.01)
 

@@ -15,15 +15,9 @@ from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Stage
 from compilebackend.passes.ir.values import Expr, Fault, in_range, nonneg, where
 from compilebackend.passes.lowering.builder import Builder, Meta
+from compilebackend.passes.lowering.layouts import require_distinct_elements
+from compilebackend.passes.lowering.ops import views
 from compilebackend.passes.lowering.ops.creation import converted
-from compilebackend.passes.lowering.ops.views import (
-    diagonal_of,
-    from_end,
-    is_allocated_here,
-    slice_start,
-    strided_view,
-    wrap,
-)
 from compilebackend.passes.lowering.registry import lowers, require
 from compilebackend.torch_private.operators import name_of
 
@@ -33,7 +27,7 @@ _MISFIT = "a source of another size than its place"
 
 @lowers("cat.default prims::cat")
 def cat(cx: Builder, pieces: Sequence[Array], dim: int) -> Array:
-    return joined(cx, pieces, wrap(dim, len(cx.out.shape)), cx.out)
+    return joined(cx, pieces, views.wrap(dim, len(cx.out.shape)), cx.out)
 
 
 def joined(cx: Builder, pieces: Sequence[Array], dim: int, meta: Meta) -> Array:
@@ -67,13 +61,13 @@ def joined(cx: Builder, pieces: Sequence[Array], dim: int, meta: Meta) -> Array:
 
 @lowers("stack.default")
 def stack(cx: Builder, pieces: Sequence[Array], dim: int) -> Array:
-    dim = wrap(dim, len(cx.out.shape))
+    dim = views.wrap(dim, len(cx.out.shape))
     return cat(cx, [piece.reshape(replaced(cx.out.shape, dim, 1)) for piece in pieces], dim)
 
 
 @lowers("flip prims::rev")
 def flip(cx: Builder, x: Array, dims: Sequence[int]) -> Array:
-    flipped = {wrap(dim, x.rank) for dim in dims}
+    flipped = {views.wrap(dim, x.rank) for dim in dims}
     return cx.result(lambda at: x.at([x.shape[d] - 1 - i if d in flipped else i for d, i in enumerate(at)]))
 
 
@@ -95,14 +89,6 @@ def repeat(cx: Builder, x: Array, counts: Any) -> Array:
     return cx.result(lambda at: x.at([i % extent for i, extent in zip(at[len(at) - x.rank :], x.shape)]))
 
 
-def _require_distinct_elements(meta: Meta) -> None:
-    """Eager's result keeps the strides of windows that overlap, so a write shows in its neighbours."""
-    reach = 0
-    for step, extent in sorted(zip(map(sizes.hint, meta.strides), map(sizes.hint, meta.shape))):
-        require(extent <= 1 or step > reach or 0 in meta.shape, "a target whose elements overlap")
-        reach += max(extent - 1, 0) * step
-
-
 def _with_slice(
     cx: Builder,
     x: Array | None,
@@ -114,7 +100,7 @@ def _with_slice(
 ) -> Array:
     """`x`, or zeros, with `piece` in place of a slice. `guard` adds the checks that tracing leaves out."""
     dtype = cx.out.dtype
-    _require_distinct_elements(cx.out)
+    require_distinct_elements(cx.out)
     require(list(piece.shape) == replaced(cx.out.shape, dim, piece.shape[dim]), _MISFIT)
     if x is not None and cx.in_place:
         into = x.narrow(dim, start, piece.shape[dim], step)
@@ -135,10 +121,10 @@ def slice_scatter(
     cx: Builder, x: Array | None, piece: Array, dim: int, start: Any, end: Any, step: Size
 ) -> Array:
     require(piece.rank == len(cx.out.shape), _MISFIT)
-    dim = wrap(dim, piece.rank)
+    dim = views.wrap(dim, piece.rank)
     extent = cx.out.shape[dim]
-    first = slice_start(start, extent)
-    stop = extent if end is None or end == sys.maxsize else slice_start(end, extent)
+    first = views.slice_start(start, extent)
+    stop = extent if end is None or end == sys.maxsize else views.slice_start(end, extent)
     excess = piece.shape[dim] - sizes.ceil_div(sizes.maximum(stop - first, 0), step)
     require(x is None or not isinstance(excess, int) or excess == 0, _MISFIT)
     fits = in_range(ZERO + excess, 1)
@@ -148,9 +134,9 @@ def slice_scatter(
 @lowers("select_scatter")
 def select_scatter(cx: Builder, x: Array | None, piece: Array, dim: int, position: Size) -> Array:
     shape = cx.out.shape
-    dim = wrap(dim, len(shape))
+    dim = views.wrap(dim, len(shape))
     require(piece.shape == (*shape[:dim], *shape[dim + 1 :]), _MISFIT)
-    start = from_end(position, shape[dim])
+    start = views.from_end(position, shape[dim])
     require(0 <= sizes.hint(start) < sizes.hint(shape[dim]), "a position out of range")
     cx.in_place = cx.in_place and sizes.known_nonnegative(start) and sizes.known_le(start + 1, shape[dim])
     inside = in_range(ZERO + position + shape[dim], 2 * shape[dim])
@@ -170,16 +156,14 @@ def select_backward(cx: Builder, grad: Array, shape: Any, dim: int, position: Si
 
 @lowers("diagonal_scatter")
 def diagonal_scatter(cx: Builder, x: Array, piece: Array, offset: int, first: int, second: int) -> Array:
-    _require_distinct_elements(cx.out)
+    require_distinct_elements(cx.out)
     result = cx.copy(x)
     rows, columns = x.shape[first] - max(-offset, 0), x.shape[second] - max(offset, 0)
     length = sizes.maximum(sizes.minimum(rows, columns), 0)
     require(piece.rank == x.rank - 1, _MISFIT)
-    into = diagonal_of(result, piece.shape[-1], offset, first, second)
-    require(
-        into.shape == piece.shape and (name_of(cx.op) == "diagonal_backward" or length == piece.shape[-1]),
-        _MISFIT,
-    )
+    into = views.diagonal_of(result, piece.shape[-1], offset, first, second)
+    whole = name_of(cx.op) == "diagonal_backward" or length == piece.shape[-1]
+    require(into.shape == piece.shape and whole, _MISFIT)
     cx.write(into, lambda at: converted(cx, piece.at(at), piece.dtype, x.dtype))
     return cx.current(result)
 
@@ -194,17 +178,12 @@ def as_strided_scatter(
     cx: Builder, x: Array, piece: Array, shape: Any, strides: Sequence[Size], offset: Size | None
 ) -> Array:
     whole = sizes.is_dense(x.shape, cx.out.strides) and cx.symbols.size(cx.fake_args[0].storage_offset()) == 0
-    require(whole and (offset is None or is_allocated_here(cx, x.buffer)), "a part of a larger storage")
+    require(whole and (offset is None or views.is_allocated_here(cx, x.buffer)), "a part of a larger storage")
     require(tuple(shape) == piece.shape, _MISFIT)
-    reach: Size = 0
-    for dim in reversed(sizes.stride_order(strides)):
-        require(piece.shape[dim] == 1 or sizes.known_le(reach + 1, strides[dim]), "elements that may overlap")
-        reach = reach + (piece.shape[dim] - 1) * strides[dim]
-    require(
-        0 in shape or sizes.hint((offset or 0) + reach) < sizes.hint(x.numel), "a place beyond the storage"
-    )
-    result = cx.copy(x)
-    cx.fix(result.buffer, cx.out.strides)
-    into = strided_view(cx, result.buffer, piece.shape, strides, 0 if offset is None else offset)
+    require(not sizes.may_overlap(shape, strides), "elements that may overlap")
+    last = sum(((n - 1) * step for n, step in zip(shape, strides)), 0 if offset is None else offset)
+    require(0 in shape or sizes.hint(last) < sizes.hint(x.numel), "a place beyond the storage")
+    result = cx.copy(x, cx.out.strides)
+    into = views.strided_view(cx, result.buffer, piece.shape, strides, 0 if offset is None else offset)
     cx.write(into, lambda at: converted(cx, piece.at(at), piece.dtype, x.dtype))
     return cx.current(result)

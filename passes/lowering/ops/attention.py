@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
@@ -18,10 +16,9 @@ from compilebackend.passes.ir.steps import Binding, Call, Strided, leaves
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.calls import exposed, name_value
 from compilebackend.passes.lowering.layouts import readable
-from compilebackend.passes.lowering.operators import by_schema
 from compilebackend.passes.lowering.registry import overloads
-from compilebackend.torch_private.fakes import FakeTensorMode
-from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.fakes import FakeTensorMode, real_tensors
+from compilebackend.torch_private.operators import OpOverload, as_called, by_name, name_of
 from compilebackend.torch_private.trees import tree_map
 
 GPU_ALIGNMENT = 16  # bytes: the fused kernels load this much at a time, from the start of every row
@@ -58,27 +55,19 @@ def heads(cx: Builder, x: Array) -> Strided:
 def add_attention(cx: Builder, node: torch.fx.Node, lowered: Any, fakes: Any) -> Any:
     """`lowered` and `fakes` are the node's `(args, kwargs)` in both forms."""
     op: Any = node.target
-    names = [argument.name for argument in schema_of(op).arguments]
-    given = dict(zip(names, by_schema(op, *fakes)))
+    given = by_name(op, *fakes)
     operands = {
-        name: _operand(cx, op, name, value, given[name])
-        for name, value in zip(names, by_schema(op, *lowered))
+        name: _operand(cx, op, name, each, given[name]) for name, each in by_name(op, *lowered).items()
     }
     bindings: list[Binding] = []
     results, value = name_value(cx, node.meta["val"], bindings)
     if any(_is_reordered(cx, operands[name], given[name]) for name in _BY_HEAD):
         _follow_operands(cx, op, operands, results)
     draws = "backward" not in name_of(op) and given["dropout_p"] != 0
-    args, kwargs = _as_called(op, operands)
+    args, kwargs = as_called(op, operands)
     ordered = draws or bool(bindings)
     cx.graph.steps.append(Call(op, args, kwargs, results, cx.origin, ordered=ordered, bindings=(*bindings,)))
     return value
-
-
-def _as_called(op: OpOverload, named: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    schema = schema_of(op).arguments
-    keywords = {a.name: named[a.name] for a in schema if a.kwarg_only and named[a.name] is not None}
-    return tuple(named[a.name] for a in schema if not a.kwarg_only), keywords
 
 
 def _operand(cx: Builder, op: OpOverload, name: str, value: Any, fake: Any) -> Any:
@@ -112,9 +101,9 @@ def _follow_operands(cx: Builder, op: OpOverload, operands: dict[str, Any], resu
         shape, strides = ([*map(sizes.hint, each)] for each in (leaf.array.shape, leaf.final_strides))
         return torch.empty_strided(shape, strides, dtype=leaf.array.dtype, device=leaf.array.buffer.device)
 
-    with disable_proxy_modes_tracing(), unset_fake_temporarily(), _fake_mode(), torch.no_grad():
+    with real_tensors(), _fake_mode(), torch.no_grad():
         examples = tree_map(example, operands, is_leaf=lambda leaf: isinstance(leaf, tuple))
-        args, kwargs = _as_called(op, examples)
+        args, kwargs = as_called(op, examples)
         found = op(*args, **kwargs)
     count = 3 if "backward" in name_of(op) else 1
     for buffer, fake in zip(leaves(results[:count]), found):

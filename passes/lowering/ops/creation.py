@@ -12,8 +12,9 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.values import Expr, Fault, where
 from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.layouts import require_distinct_elements
 from compilebackend.passes.lowering.registry import lowers, require
-from compilebackend.torch_private.operators import name_of, schema_of
+from compilebackend.torch_private.operators import by_name, name_of
 
 _SHORT_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
@@ -41,14 +42,8 @@ def fill_value(cx: Builder, number: Any, dtype: torch.dtype) -> Expr:
 
 
 def _filled(cx: Builder, number: Any) -> Array:
-    options = dict(zip((argument.name for argument in schema_of(cx.op).arguments), cx.fake_args))
-    require(not options.get("pin_memory"), "pinned memory")
+    require(not by_name(cx.op, cx.fake_args, {}).get("pin_memory"), "pinned memory")
     return cx.result(lambda _: fill_value(cx, number, cx.out.dtype))
-
-
-@lowers("zeros.default zeros_like new_zeros zero")
-def zeros(cx: Builder, *_: Any) -> Array:
-    return _filled(cx, 0)
 
 
 @lowers("""empty.memory_format empty_like new_empty empty_strided new_empty_strided empty_permuted
@@ -59,24 +54,11 @@ def empty(cx: Builder, *_: Any) -> Array:
     return _filled(cx, 0)
 
 
-@lowers("ones.default ones_like new_ones")
-def ones(cx: Builder, *_: Any) -> Array:
-    return _filled(cx, 1)
-
-
-@lowers("scalar_tensor")
-def scalar_tensor(cx: Builder, number: Any, *_: Any) -> Array:
-    return _filled(cx, number)
-
-
-@lowers("full.default full_like fill.Scalar fill.Tensor prims::fill")
-def full(cx: Builder, like: Any, number: Any, *_: Any) -> Array:
-    return _filled(cx, number)
-
-
-@lowers("new_full")
-def new_full(cx: Builder, like: Array, shape: Any, number: Any, *_: Any) -> Array:
-    return _filled(cx, number)
+zeros = lowers("zeros.default zeros_like new_zeros zero")(lambda cx, *_: _filled(cx, 0))
+lowers("ones.default ones_like new_ones")(lambda cx, *_: _filled(cx, 1))
+lowers("scalar_tensor")(lambda cx, number, *_: _filled(cx, number))
+lowers("full.default full_like fill.Scalar fill.Tensor prims::fill")(lambda cx, like, n, *_: _filled(cx, n))
+lowers("new_full")(lambda cx, like, shape, number, *_: _filled(cx, number))
 
 
 @lowers("arange.start_step")
@@ -97,19 +79,9 @@ def arange(cx: Builder, start: Any, end: Any, step: Any, *_: Any) -> Array:
     return cx.result(element)
 
 
-@lowers("arange.default")
-def arange_to(cx: Builder, end: Any, *_: Any) -> Array:
-    return arange(cx, 0, end, 1)
-
-
-@lowers("arange.start")
-def arange_from(cx: Builder, start: Any, end: Any, *_: Any) -> Array:
-    return arange(cx, start, end, 1)
-
-
-@lowers("prims::iota")
-def iota(cx: Builder, length: Any, start: Any, step: Any, *_: Any) -> Array:
-    return arange(cx, start, None, step)
+lowers("arange.default")(lambda cx, end, *_: arange(cx, 0, end, 1))
+lowers("arange.start")(lambda cx, start, end, *_: arange(cx, start, end, 1))
+lowers("prims::iota")(lambda cx, length, start, step, *_: arange(cx, start, None, step))
 
 
 def _evenly_spaced(cx: Builder, start: Any, end: Any, position: Index) -> Expr:
@@ -171,7 +143,7 @@ def copy_(cx: Builder, into: Array, x: Any, *_: Any) -> Array:
     if x == into:
         return into
     require(isinstance(x, Array), "a number as the source")
-    require(0 not in cx.out.strides or 0 in into.shape, "a target whose elements overlap")
+    require_distinct_elements(cx.out)
     return cx.write(into, lambda at: converted(cx, x.at(at), x.dtype, into.dtype))
 
 

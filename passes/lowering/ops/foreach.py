@@ -44,7 +44,7 @@ for _op in overloads("_foreach_addcmul.Tensor _foreach_addcdiv.Tensor"):
 lowers("_foreach_copy")(_for_each(creation.copy))
 lowers("_foreach_clone")(_for_each(creation.clone))
 lowers("_foreach_zero")(_for_each(creation.zeros))
-lowers("_foreach_max")(_for_each(reductions.largest))
+lowers("_foreach_max")(_for_each(reductions.extreme))
 lowers("_foreach_norm")(_for_each(lambda cx, x, order, _: reductions.vector_norm(cx, x, order, None)))
 lowers("_foreach_powsum")(_for_each(lambda cx, x, order, _: reductions.power_sum(cx, x, order, None)))
 

@@ -15,29 +15,21 @@ from compilebackend.passes.lowering.registry import require
 MAX_EXPANDED_POWER = 4  # whole exponents up to this are products; beyond it their rounding errors add up
 CUBIC_SHARPNESS = -0.75  # the free parameter of the cubic convolution kernel, as eager chooses it
 
-
-def exp(x: Expr) -> Expr:
-    return apply("exp", x)
-
-
-def log(x: Expr) -> Expr:
-    return apply("log", x)
+exp, log, tanh, maximum, minimum = (
+    functools.partial(apply, op) for op in ("exp", "log", "tanh", "max", "min")
+)
 
 
-def tanh(x: Expr) -> Expr:
-    return apply("tanh", x)
+def probability(x: Expr) -> Expr:
+    return check(x, (x >= 0) & (x <= 1), Fault.PROBABILITY)
+
+
+def position_dtype(count: Any) -> torch.dtype:
+    return torch.int32 if isinstance(count, int) and count < 2**31 else torch.int64
 
 
 def total(terms: Sequence[Expr]) -> Expr:
     return functools.reduce(Expr.__add__, terms)
-
-
-def maximum(a: Any, b: Any) -> Expr:
-    return apply("max", a, b)
-
-
-def minimum(a: Any, b: Any) -> Expr:
-    return apply("min", a, b)
 
 
 def is_float(x: Expr) -> bool:

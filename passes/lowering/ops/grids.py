@@ -71,7 +71,7 @@ class Sampler:
         else:
             places = [self._bounded(left + step, extent)[0] for step in range(-1, 3)]
             weights, slopes = f.cubic_weights(t), f.cubic_slopes(t)
-        dtype = torch.int32 if isinstance(size, int) and size < 2**31 else torch.int64
+        dtype = f.position_dtype(size)
         whole = lambda place: f.minimum(where((place >= 0) & (place < extent), place, -1).to(dtype), size - 1)
         return [
             (whole(place), weight, slope * scale) for place, weight, slope in zip(places, weights, slopes)

@@ -17,7 +17,7 @@ from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.layouts import readable
 from compilebackend.passes.lowering.ops.padding import padded, plan_padding
-from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.passes.lowering.registry import LibraryWork, lowers, require
 
 aten = torch.ops.aten
 
@@ -158,11 +158,12 @@ def _crashes_onednn(weight: Sequence[Size], steps: Sequence[Size], padding: Sequ
 
 
 def _require_channels_last(cx: Builder, x: Array, weight: Array, geometry: Sequence[Any]) -> None:
-    require(x.rank == 4 and runs_channels_last(weight.shape, x.dtype, cx.device, geometry), "")
-    require(sizes.known_le(1, x.numel), "")
+    pays = x.rank == 4 and runs_channels_last(weight.shape, x.dtype, cx.device, geometry)
+    require(pays and sizes.known_le(1, x.numel), "channels-last would gain nothing", LibraryWork)
     if cx.device.type == "cpu" and sizes.hint(weight.numel) > MAX_WEIGHT_SHARE * sizes.hint(x.numel):
         layout = weight.layout()
-        require(layout and sizes.same_strides(weight.shape, layout[0], channels_last(weight.shape)), "")
+        ready = layout and sizes.same_strides(weight.shape, layout[0], channels_last(weight.shape))
+        require(ready, "a weight that costs too much to copy", LibraryWork)
 
 
 def _image(cx: Builder, x: Array) -> Strided:

@@ -11,7 +11,7 @@ from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.sizes import Size
-from compilebackend.passes.ir.values import Expr, Fault, apply, where
+from compilebackend.passes.ir.values import Expr, apply, where
 from compilebackend.passes.lowering.builder import Body, Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.indexing import checked
@@ -65,8 +65,7 @@ def nll_loss_backward(
 ) -> Array:
     target = target.reshape([]) if x.rank == 1 else target
     grad = grad if grad.shape == target.shape else grad.reshape([])
-    classes = x.shape[min(x.rank - 1, 1)]
-    narrow = torch.int32 if isinstance(classes, int) and classes < 2**31 else torch.int64
+    narrow = f.position_dtype(x.shape[min(x.rank - 1, 1)])
 
     def element(at: list[Index]) -> Expr:
         position = at.pop(min(x.rank - 1, 1))
@@ -88,10 +87,9 @@ def _reduced(cx: Builder, shape: Sequence[Size], reduction: int, term: Body) -> 
 @lowers("binary_cross_entropy")
 def binary_cross_entropy(cx: Builder, x: Array, target: Array, weight: Array | None, reduction: int) -> Array:
     require(x.dtype == target.dtype, "operands of dtypes that eager refuses")
-    probability = lambda value: values.check(value, (value >= 0) & (value <= 1), Fault.PROBABILITY)
 
     def term(at: list[Index]) -> Expr:
-        p, y = probability(x.at(at)), probability(target.reshape(x.shape).at(at))
+        p, y = f.probability(x.at(at)), f.probability(target.reshape(x.shape).at(at))
         loss = (y - 1) * f.maximum(apply("log1p", -p), -100) - y * f.maximum(f.log(p), -100)
         return loss if weight is None else loss * cx.value(weight, x.dtype, at)
 

@@ -206,8 +206,7 @@ def _has_adjacent_channels(cx: Builder, x: Array) -> bool:
 
 def _by_channel(cx: Builder, of_groups: Array, shape: Sequence[sizes.Size]) -> Array:
     """Repeats each group's number in memory, so that a loop over all channels need not divide."""
-    repeated = cx.copy(of_groups.expand([*shape[:3], 1]))
-    cx.fix(repeated.buffer, sizes.dense_strides(repeated.shape))
+    repeated = cx.copy(of_groups.expand([*shape[:3], 1]), sizes.dense_strides([*shape[:3], 1]))
     cx.graph.apart.add(repeated.buffer)
     return repeated
 
@@ -262,10 +261,6 @@ def _per_channel(x: Array, *arrays: Optional) -> list[Any]:
     return [array and array.reshape([1, x.shape[1], *[1] * (x.rank - 2)]) for array in arrays]
 
 
-def _from_variance(cx: Builder, variance: Array, eps: Any) -> Array:
-    return _inverse_deviation(cx, variance, 1, eps)
-
-
 @lowers("_native_batch_norm_legit_functional")
 def batch_norm(cx: Builder, x: Array, *args: Any) -> list[Any]:
     """Gives the result, the saved mean and inverse deviation, and the new running statistics."""
@@ -273,7 +268,7 @@ def batch_norm(cx: Builder, x: Array, *args: Any) -> list[Any]:
     tiny = isinstance(eps, float) and 0 < eps < torch.finfo(compute_dtype(x.dtype)).tiny
     require(not tiny, "an `eps` that only a wider dtype holds")
     if not training:
-        rstd = _from_variance(cx, old_variance, eps)
+        rstd = _inverse_deviation(cx, old_variance, 1, eps)
         saved = [old_mean, rstd] if 0 not in cx.outs[1].shape else [cx.result(lambda _: 0, n) for n in (1, 2)]
         return [_affine(cx, x, old_mean, rstd, weight, bias), *saved, old_mean, old_variance]
     dims = [dim for dim in range(x.rank) if dim != 1]
@@ -309,7 +304,7 @@ def batch_norm_backward(cx: Builder, grad: Array, x: Array, *args: Any) -> list[
         weight, mean, rstd = _per_channel(x, args[0], *args[3:5])
         return _backward(cx, grad, x, mean, rstd, weight, dims, dims)
     weight, mean, variance = _per_channel(x, *args[:3])
-    rstd = _from_variance(cx, variance, eps)
+    rstd = _inverse_deviation(cx, variance, 1, eps)
     of_input = _like(cx, x, lambda at: _scaled(cx, _scaled(cx, grad.at(at), rstd, at), weight, at))
     return [of_input, *_backward(cx, grad, x, mean, rstd, weight, dims, dims)[1:]]
 

@@ -35,7 +35,7 @@ def pays(products: int, copied_bytes: int) -> bool:
     return products > PRODUCTS_PER_BYTE * copied_bytes + LAUNCH_PRODUCTS
 
 
-def _by_columns(cx: Builder, x: Array) -> bool:
+def _is_transposed(cx: Builder, x: Array) -> bool:
     flexible = x.buffer in cx.graph.flexible
     layout = x.layout(cx.eager_strides.get(x.buffer) if flexible else None)
     return layout is not None and layout[0][0] == 1 != layout[0][1]
@@ -46,7 +46,7 @@ def plan_padding(cx: Builder, a: Array, b: Array) -> Padding:
     if cx.device.type != "cuda" or a.rank != 2:
         return Padding()
     (rows, depth), columns = a.shape, b.shape[1]
-    a_by_columns, b_by_columns = _by_columns(cx, a), _by_columns(cx, b)
+    a_by_columns, b_by_columns = _is_transposed(cx, a), _is_transposed(cx, b)
     wanted = Padding(
         padding_for(rows, a.dtype) if a_by_columns else 0,
         padding_for(depth, a.dtype) if b_by_columns or not a_by_columns else 0,
@@ -66,7 +66,7 @@ def padded(cx: Builder, x: Array, down: int, across: int) -> Array:
     """With zeros after its rows and columns. A matrix and its transpose share one copy."""
     if not (down or across):
         return x
-    if _by_columns(cx, x):
+    if _is_transposed(cx, x):
         return padded(cx, x.permute([1, 0]), across, down).permute([1, 0])
     if (key := ("padded", x, down, across)) not in cx.memo:
         inside = lambda at: values.in_range(at[0], x.shape[0]) & values.in_range(at[1], x.shape[1])

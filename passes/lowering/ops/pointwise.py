@@ -22,10 +22,6 @@ from compilebackend.passes.lowering.registry import BY_NAME, Lowering, lowers, r
 Formula = Callable[..., Expr]
 
 
-def _op(name: str) -> Formula:
-    return functools.partial(apply, name)
-
-
 def _whole(name: str) -> Formula:
     return lambda x: apply(name, x) if f.is_float(x) else x
 
@@ -42,7 +38,7 @@ FUNCTIONS = (
 
 # Operands, numbers too, are converted to the result's dtype; half precision is computed in float32.
 SMOOTH: dict[str, Formula] = {
-    **{f"{name} prims::{name}": _op(name) for name in FUNCTIONS},
+    **{f"{name} prims::{name}": functools.partial(apply, name) for name in FUNCTIONS},
     "add prims::add": lambda a, b, alpha=1: a + b * alpha,
     "sub prims::sub": lambda a, b, alpha=1: a - b * alpha,
     "rsub": lambda a, b, alpha: b - a * alpha,
@@ -55,7 +51,7 @@ SMOOTH: dict[str, Formula] = {
     "minimum prims::minimum": f.minimum,
     "fmax": lambda a, b: where(f.isnan(b) | (a > b), a, b),
     "fmin": lambda a, b: where(f.isnan(b) | (a < b), a, b),
-    "copysign": _op("copysign"),
+    "copysign": functools.partial(apply, "copysign"),
     "addcmul": lambda x, a, b, scale: x + scale * a * b,
     "addcdiv": lambda x, a, b, scale: x + scale * a / b,
     "lerp": f.lerp,
@@ -155,11 +151,8 @@ def common_dtype(fakes: Sequence[Any]) -> torch.dtype:
 
 
 def _row(formula: Formula, exact: bool, predicate: bool) -> Lowering:
-    def lowering(cx: Builder, *args: Any) -> Array:
-        dtype = common_dtype(cx.fake_args) if predicate else cx.out.dtype
-        return elementwise(cx, formula, dtype, exact, args)
-
-    return lowering
+    dtype = lambda cx: common_dtype(cx.fake_args) if predicate else cx.out.dtype
+    return lambda cx, *args: elementwise(cx, formula, dtype(cx), exact, args)
 
 
 for _table in (SMOOTH, EXACT, PREDICATES):
@@ -286,7 +279,7 @@ def polygamma(cx: Builder, order: int, x: Array) -> Array:
 @lowers("nextafter")
 def nextafter(cx: Builder, *args: Array) -> Array:
     require(cx.out.dtype in (torch.float32, torch.float64), "the neighbour of a half-precision number")
-    return elementwise(cx, _op("nextafter"), cx.out.dtype, True, args)
+    return elementwise(cx, functools.partial(apply, "nextafter"), cx.out.dtype, True, args)
 
 
 @lowers("frexp.Tensor")

@@ -12,11 +12,10 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import flatten
 from compilebackend.passes.ir.steps import Strided
 from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.ops import formulas
 from compilebackend.passes.lowering.registry import lowers, require
 from compilebackend.passes.rewrites.aten.fused_random import philox
-from compilebackend.torch_private.operators import schema_of
-
-aten = torch.ops.aten
+from compilebackend.torch_private.operators import as_called, by_name
 
 EAGER_STREAM = "it draws from eager's random stream"
 
@@ -47,13 +46,8 @@ def dropout(cx: Builder, x: Array, p: float, train: bool | None) -> list[Array]:
 def like(cx: Builder, x: Array, *rest: Any) -> Array:
     """These read only the layout of `x`, so its values need not be computed or stored."""
     layout = cx.meta(cx.fake_args[0])
-    named = list(zip(schema_of(cx.op).arguments[1:], rest))
-    args = [value for argument, value in named if not argument.kwarg_only]
-    kwargs = {argument.name: value for argument, value in named if argument.kwarg_only and value is not None}
-    options = {"dtype": layout.dtype, "device": layout.device}
-    empty = cx.call(aten.empty_strided.default, [layout.shape, layout.strides], layout, kwargs=options)
-    stand_in = Strided(empty, layout.strides)
-    return cx.call(cx.op, [stand_in, *args], cx.out, kwargs=kwargs, reason=EAGER_STREAM, ordered=True)
+    args, kwargs = as_called(cx.op, by_name(cx.op, (Strided(cx.empty(layout), layout.strides), *rest), {}))
+    return cx.call(cx.op, args, cx.out, kwargs=kwargs, reason=EAGER_STREAM, ordered=True)
 
 
 @lowers("cb::philox")
@@ -64,5 +58,4 @@ def philox_bits(cx: Builder, seeds: Array, which: int, shape: Any, order: Sequen
 
 @lowers("cb::probability")
 def probability(cx: Builder, p: Array) -> Array:
-    checked = lambda value: values.check(value, (value >= 0) & (value <= 1), values.Fault.PROBABILITY)
-    return cx.result(lambda at: checked(p.at(at)))
+    return cx.result(lambda at: formulas.probability(p.at(at)))

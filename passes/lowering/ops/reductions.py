@@ -19,6 +19,7 @@ from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.creation import converted
 from compilebackend.passes.lowering.ops.views import wrap
 from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.torch_private.operators import name_of
 
 
 def dims_of(x: Array, dims: int | Sequence[int] | None) -> list[int]:
@@ -50,17 +51,10 @@ def _require_floats(x: Array) -> None:
     require(x.dtype.is_floating_point, "integers, which eager rejects unless there are none")
 
 
-def _accumulate(reducer: str, takes_dims: bool) -> Callable[..., Array]:
-    def lowering(cx: Builder, x: Array, dims: Any = None, *_: Any) -> Array:
-        return cx.reduce(reducer, x.shape, dims_of(x, dims if takes_dims else None), _elements(cx, x))[0]
-
-    return lowering
-
-
-lowers("sum.default")(_accumulate("sum", False))
-lowers("sum.dim_IntList prims::sum")(_accumulate("sum", True))
-lowers("prod.default")(_accumulate("prod", False))
-lowers("prod.dim_int prims::prod")(_accumulate("prod", True))
+@lowers("sum.default sum.dim_IntList prims::sum prod.default prod.dim_int prims::prod")
+def accumulate(cx: Builder, x: Array, dims: Any = None, *_: Any) -> Array:
+    dims = None if isinstance(dims, torch.dtype) else dims
+    return cx.reduce(name_of(cx.op), x.shape, dims_of(x, dims), _elements(cx, x))[0]
 
 
 @lowers("nansum")
@@ -69,44 +63,27 @@ def nansum(cx: Builder, x: Array, dims: Any, *_: Any) -> Array:
     return cx.sum(x.shape, dims_of(x, dims), element)
 
 
-@lowers("mean.dim")
+@lowers("mean.default mean.dim")
 def mean(cx: Builder, x: Array, dims: Any, *_: Any) -> Array:
-    dims = dims_of(x, dims)
+    dims = dims_of(x, None if isinstance(dims, torch.dtype) else dims)
     return finished(cx, lambda total: total / count_of(x, dims), cx.sum(x.shape, dims, _elements(cx, x)))
 
 
-@lowers("mean.default")
-def mean_of_all(cx: Builder, x: Array, *_: Any) -> Array:
-    return mean(cx, x, None)
-
-
-def _extreme(reducer: str) -> Callable[..., Array]:
-    def lowering(cx: Builder, x: Array, dims: Any = None, *_: Any) -> Array:
-        _require_elements(x, dims_of(x, dims))
-        return cx.reduce(reducer, x.shape, dims_of(x, dims), x.at)[0]
-
-    return lowering
-
-
-largest = lowers("amax max.default prims::amax")(_extreme("max"))
-lowers("amin min.default prims::amin")(_extreme("min"))
+@lowers("amax max.default prims::amax amin min.default prims::amin")
+def extreme(cx: Builder, x: Array, dims: Any = None, *_: Any, reducer: str = "") -> Array:
+    _require_elements(x, dims_of(x, dims))
+    return cx.reduce(reducer or name_of(cx.op)[-3:], x.shape, dims_of(x, dims), x.at)[0]
 
 
 @lowers("aminmax")
 def aminmax(cx: Builder, x: Array, dim: Any, keep: bool) -> list[Array]:
-    return [_extreme(reducer)(cx, x, dim) for reducer in ("min", "max")]
+    return [extreme(cx, x, dim, reducer=reducer) for reducer in ("min", "max")]
 
 
-def _logical(reducer: str) -> Callable[..., Array]:
-    def lowering(cx: Builder, x: Array, dims: Any = None, *_: Any) -> Array:
-        chosen = [] if dims == [] else dims_of(x, dims)
-        return cx.reduce(reducer, x.shape, chosen, lambda at: x.at(at).to(torch.bool))[0]
-
-    return lowering
-
-
-lowers("any.default any.dim any.dims")(_logical("max"))
-lowers("all.default all.dim all.dims")(_logical("min"))
+@lowers("any.default any.dim any.dims all.default all.dim all.dims")
+def logical(cx: Builder, x: Array, dims: Any = None, *_: Any) -> Array:
+    reducer, chosen = "max" if name_of(cx.op) == "any" else "min", [] if dims == [] else dims_of(x, dims)
+    return cx.reduce(reducer, x.shape, chosen, lambda at: x.at(at).to(torch.bool))[0]
 
 
 @lowers("count_nonzero")
@@ -114,27 +91,19 @@ def count_nonzero(cx: Builder, x: Array, dims: Any) -> Array:
     return cx.sum(x.shape, dims_of(x, dims), lambda at: x.at(at).to(torch.bool).to(torch.int64))
 
 
-def _position(reducer: str, with_value: bool) -> Callable[..., Any]:
-    def lowering(cx: Builder, x: Array, dim: int | None, keep: bool) -> Any:
-        require(with_value or x.dtype != torch.bool, "booleans, which eager refuses")
-        dims = dims_of(x, dim)
-        _require_elements(x, dims)
-        count, steps = count_of(x, dims), sizes.dense_strides([x.shape[each] for each in dims])
-        dtype = torch.int32 if isinstance(count, int) and count < 2**31 else torch.int64
+@lowers("argmax argmin max.dim min.dim")
+def position_of_extreme(cx: Builder, x: Array, dim: int | None, keep: bool) -> Any:
+    with_value, dims = len(cx.outs) == 2, dims_of(x, dim)
+    require(with_value or x.dtype != torch.bool, "booleans, which eager refuses")
+    _require_elements(x, dims)
+    dtype, steps = f.position_dtype(count_of(x, dims)), sizes.dense_strides([x.shape[each] for each in dims])
 
-        def state(at: list[Index]) -> list[Expr]:
-            position = flatten([at[each] for each in dims], steps)
-            return [values.rounded(x.at(at), x.dtype), cx.value(position, dtype)]
+    def state(at: list[Index]) -> list[Expr]:
+        position = flatten([at[each] for each in dims], steps)
+        return [values.rounded(x.at(at), x.dtype), cx.value(position, dtype)]
 
-        both = cx.reduce(reducer, x.shape, dims, state)
-        return both if with_value else both[1]
-
-    return lowering
-
-
-for _name in ("max", "min"):
-    lowers(f"arg{_name}")(_position(f"arg{_name}", False))
-    lowers(f"{_name}.dim")(_position(f"arg{_name}", True))
+    both = cx.reduce(f"arg{name_of(cx.op)[-3:]}", x.shape, dims, state)
+    return both if with_value else both[1]
 
 
 def moments(cx: Builder, x: Array, dims: Sequence[int]) -> list[Array]:
@@ -159,26 +128,18 @@ def _wide_moments(cx: Builder, x: Array, dims: Sequence[int]) -> list[Array]:
     return [cx.compute(total.shape, torch.float64, body) for body in (mean, centred)]
 
 
-def _variance(root: bool, with_mean: bool) -> Callable[..., Any]:
-    def lowering(cx: Builder, x: Array, dims: Any, correction: Any, *_: Any) -> Any:
-        dims = dims_of(x, dims)
-        wide = cx.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16)
-        average, squares = (_wide_moments if wide else moments)(cx, x, dims)
-        count = cx.value(count_of(x, dims), squares.dtype)
-        degrees = f.maximum(count - cx.value(1 if correction is None else correction, count.dtype), 0)
-        spread = lambda total: where(count > 0, total / degrees, math.nan)
-        result = finished(cx, lambda total: apply("sqrt", spread(total)) if root else spread(total), squares)
-        if not with_mean:
-            return result
-        # Eager's running mean is lost at the first element after an infinite one.
-        defined = lambda mean: where(count.eq(1) | ((count > 0) & ~f.isinf(mean)), mean, math.nan)
-        return [result, finished(cx, defined, average, result=1)]
-
-    return lowering
-
-
-for _name in ("var", "std", "var_mean", "std_mean"):
-    lowers(f"{_name}.correction")(_variance(_name.startswith("std"), _name.endswith("mean")))
+@lowers("var.correction std.correction var_mean.correction std_mean.correction")
+def variance(cx: Builder, x: Array, dims: Any, correction: Any, *_: Any) -> Any:
+    dims, root = dims_of(x, dims), name_of(cx.op).startswith("std")
+    wide = cx.device.type == "cpu" and x.dtype in (torch.float32, torch.bfloat16)
+    average, squares = (_wide_moments if wide else moments)(cx, x, dims)
+    count = cx.value(count_of(x, dims), squares.dtype)
+    degrees = f.maximum(count - cx.value(1 if correction is None else correction, count.dtype), 0)
+    spread = lambda total: where(count > 0, total / degrees, math.nan)
+    result = finished(cx, lambda total: apply("sqrt", spread(total)) if root else spread(total), squares)
+    # Eager's running mean is lost at the first element after an infinite one.
+    defined = lambda mean: where(count.eq(1) | ((count > 0) & ~f.isinf(mean)), mean, math.nan)
+    return [result, finished(cx, defined, average, result=1)] if len(cx.outs) == 2 else result
 
 
 def power_sum(cx: Builder, x: Array, order: Any, dims: Any) -> Array:
@@ -212,32 +173,20 @@ def logsumexp(cx: Builder, x: Array, dims: Any, keep: bool) -> Array:
     return finished(cx, lambda peak, total: f.log(total) + softmax_shift(peak), *parts)
 
 
-def _cumulative(reducer: str) -> Callable[..., Array]:
-    def lowering(cx: Builder, x: Array, dim: int, *_: Any) -> Array:
-        require(cx.out.dtype != torch.bool, "a scan of booleans")
-        return cx.scan(reducer, x.shape, wrap(dim, x.rank), cx.out.dtype, _elements(cx, x))
-
-    return lowering
-
-
-lowers("cumsum.default")(_cumulative("sum"))
-lowers("cumprod.default")(_cumulative("prod"))
+@lowers("cumsum.default cumprod.default")
+def cumulative(cx: Builder, x: Array, dim: int, *_: Any) -> Array:
+    require(cx.out.dtype != torch.bool, "a scan of booleans")
+    reducer = name_of(cx.op).removeprefix("cum")
+    return cx.scan(reducer, x.shape, wrap(dim, x.rank), cx.out.dtype, _elements(cx, x))
 
 
-def _running_extreme(reducer: str) -> Callable[..., list[Array]]:
-    def lowering(cx: Builder, x: Array, dim: int) -> list[Array]:
-        dim = wrap(dim, x.rank)
-        element = lambda at: values.rounded(x.at(at), x.dtype)
-        best = cx.scan(reducer, x.shape, dim, x.dtype, element)
+@lowers("cummax.default cummin.default")
+def running_extreme(cx: Builder, x: Array, dim: int) -> list[Array]:
+    dim, element = wrap(dim, x.rank), lambda at: values.rounded(x.at(at), x.dtype)
+    best = cx.scan(name_of(cx.op).removeprefix("cum"), x.shape, dim, x.dtype, element)
 
-        def position(at: list[Index]) -> Expr:
-            here = element(at).eq(best.at(at)) | f.isnan(element(at))
-            return where(here, values.index_value(at[dim] if at else 0), 0)
+    def position(at: list[Index]) -> Expr:
+        here = element(at).eq(best.at(at)) | f.isnan(element(at))
+        return where(here, values.index_value(at[dim] if at else 0), 0)
 
-        return [best, cx.scan("max", x.shape, dim, torch.int64, position)]
-
-    return lowering
-
-
-lowers("cummax.default")(_running_extreme("max"))
-lowers("cummin.default")(_running_extreme("min"))
+    return [best, cx.scan("max", x.shape, dim, torch.int64, position)]

@@ -14,15 +14,9 @@ from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, Fault, where
 from compilebackend.passes.lowering.builder import Body, Builder
 from compilebackend.passes.lowering.ops import formulas as f
+from compilebackend.passes.lowering.ops import indexing
 from compilebackend.passes.lowering.ops.creation import converted, fill_value
-from compilebackend.passes.lowering.ops.indexing import (
-    advanced,
-    at_least_1d,
-    checked,
-    gathered,
-    require_positions,
-    spread,
-)
+from compilebackend.passes.lowering.ops.indexing import at_least_1d, checked, spread
 from compilebackend.passes.lowering.ops.views import wrap
 from compilebackend.passes.lowering.registry import lowers, require
 
@@ -95,7 +89,7 @@ def index_put(
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) == 1 and given[0][1].dtype == torch.bool:
         return _put_under_mask(cx, x, *given[0], source, accumulate)
-    shape, target = advanced(x, indices)
+    shape, target = indexing.advanced(x, indices)
     if source.rank > len(shape):
         require(sizes.product(source.shape[: source.rank - len(shape)]) == 1, "values of another shape")
         source = source.reshape(source.shape[source.rank - len(shape) :])
@@ -123,7 +117,7 @@ def put(cx: Builder, x: Array, index: Array, source: Array, accumulate: bool) ->
 def _along(
     cx: Builder, x: Array, dim: int, index: Array, mode: str, value: Body, wraps: bool = False
 ) -> Array:
-    require_positions(index)
+    indexing.require_positions(index)
     x, index = at_least_1d(x), at_least_1d(index)
     dim = wrap(dim, x.rank)
 
@@ -213,7 +207,7 @@ def masked_scatter(cx: Builder, x: Array, mask: Array, source: Array) -> Array:
 
     def element(at: list[Index]) -> Expr:
         position, ok = checked(rank(at), source.numel, skip=~mask.at(at), fault=Fault.COUNT)
-        return where(mask.at(at), gathered(source, [position], ok), x.at(at))
+        return where(mask.at(at), indexing.gathered(source, [position], ok), x.at(at))
 
     return cx.result(element)
 

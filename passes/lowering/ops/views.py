@@ -11,10 +11,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array, replaced
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import ZERO, flatten
+from compilebackend.passes.ir.index import ZERO
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.lowering.builder import Builder
-from compilebackend.passes.lowering.layouts import as_in_eager, eager_buffer, flat
+from compilebackend.passes.lowering.layouts import as_in_eager, eager_buffer, strided
 from compilebackend.passes.lowering.registry import Unsupported, lowers, require
 
 
@@ -132,7 +132,7 @@ def is_allocated_here(cx: Builder, buffer: Buffer) -> bool:
 
 
 def strided_view(cx: Builder, buffer: Buffer, shape: Any, strides: Sequence[Size], start: Size) -> Array:
-    view = flat(cx, buffer, buffer.dtype).view(shape, lambda at: [flatten(at, strides) + start])
+    view = strided(cx, buffer, buffer.dtype, shape, strides, start)
     require(view.coords[0].within(buffer.span), "a view that reaches beyond its base")
     return view
 
@@ -154,4 +154,4 @@ def view_dtype(cx: Builder, x: Array, dtype: torch.dtype) -> Array:
     start = None if layout is None else sizes.exact_div(layout[1] * x.dtype.itemsize, dtype.itemsize)
     if start is None or dtype not in values.DTYPES:
         raise Unsupported("a misaligned view as another dtype")
-    return flat(cx, view.buffer, dtype).view(cx.out.shape, lambda at: [flatten(at, cx.out.strides) + start])
+    return strided(cx, view.buffer, dtype, cx.out.shape, cx.out.strides, start)

@@ -8,36 +8,31 @@ nor approximate it. That leaves the order of a sum, so a marked sum that runs in
 from __future__ import annotations
 
 import enum
-import operator
 from collections.abc import Collection
 
 import torch
 from torch.fx import Graph, Node
 
+from compilebackend.passes.rewrites.editing import items
 from compilebackend.torch_private.operators import name_of
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_STEPS = _names("""
+_STEPS = """
     eq ne lt le gt ge isin isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor
     logical_not any all count_nonzero nonzero argmax argmin argsort bucketize searchsorted histc
     floor ceil trunc round frac frexp sign sgn heaviside remainder fmod floor_divide threshold hardshrink
-""")
+""".split()  # noqa: SIM905
 # These decide only if their second result, the positions, is used.
-_SELECTIONS = _names("""
+_SELECTIONS = """
     max min topk sort kthvalue median nanmedian mode cummax cummin
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-""")
+""".split()  # noqa: SIM905
 # These decide by their second tensor. The first is the gradient.
-_KINKS = _names("""
+_KINKS = """
     threshold_backward leaky_relu_backward hardtanh_backward hardsigmoid_backward hardswish_backward
     hardshrink_backward softshrink_backward elu_backward _prelu_kernel_backward
-""")
+""".split()  # noqa: SIM905
 # Their operands come from memory, and within one pass each result is computed once.
-_PRODUCTS = _names("mm addmm bmm baddbmm convolution")
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
 
 class Exactness(enum.Enum):
@@ -51,7 +46,7 @@ def mark_decisive(graph: Graph, repeated: Collection[str] = ()) -> None:
         sources = _decided_by(node)
         if "exact" in node.meta and node.name in repeated:
             node.meta["exact"] = Exactness.REPEATED
-        if "exact" in node.meta and (node.name in repeated or _name(node) not in _PRODUCTS):
+        if "exact" in node.meta and (node.name in repeated or name_of(node.target) not in _PRODUCTS):
             sources = node.all_input_nodes
         for source in filter(_is_float, sources):
             source.meta.setdefault("exact", Exactness.ROUNDED)
@@ -60,15 +55,11 @@ def mark_decisive(graph: Graph, repeated: Collection[str] = ()) -> None:
 def mark_across(forward: Graph, backward: Graph) -> None:
     """The forward has to compute the very values that the backward decides by."""
     twins = {node.name: node for node in forward.nodes}
-    calls = (node.name for node in backward.nodes if node.op == "call_function")
-    mark_decisive(backward, twins.keys() & calls)
+    computed = (node.name for node in backward.nodes if node.op == "call_function")
+    mark_decisive(backward, twins.keys() & computed)
     for node in backward.nodes:
         if "exact" in node.meta and node.name in twins:
             twins[node.name].meta["exact"] = node.meta["exact"]
-
-
-def _name(node: Node) -> str:
-    return name_of(node.target)
 
 
 def _is_float(node: Node) -> bool:
@@ -79,11 +70,11 @@ def _is_float(node: Node) -> bool:
 
 def _decided_by(node: Node) -> list[Node]:
     """The operands in which the node's result jumps."""
-    name = _name(node)
+    name = name_of(node.target)
     if name in _KINKS:
         return [node.args[5 if name == "elu_backward" else 1]]
     if name in _SELECTIONS:
-        decides = any(user.target is operator.getitem and user.args[1] == 1 for user in node.users)
+        decides = bool(items(node, 1))
     elif name in ("_to_copy", "copy"):
         decides = not _is_float(node)
     else:

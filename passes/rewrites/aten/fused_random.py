@@ -18,19 +18,15 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compilebackend.passes.rewrites.editing import insert
+from compilebackend.passes.rewrites.editing import Before, define, items
 from compilebackend.passes.rewrites.tracing.effects import KEEP
-from compilebackend.torch_private.operators import OpOverload, schema_of
+from compilebackend.torch_private.operators import OpOverload, by_name
 
 aten = torch.ops.aten
 
 WORD = 0xFFFFFFFF
 MAX_INTEGER_RANGE = 1 << 40  # of `randint`: the remainder of 63 bits then favours no value by more than 2^-23
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define("philox(Tensor seeds, int which, SymInt[] size, int[] order) -> Tensor")
-_library.define("probability(Tensor p) -> Tensor")
 
 
 def philox(key: Any, counter: Any) -> Any:
@@ -55,14 +51,12 @@ def _bits(seeds: torch.Tensor, which: int, size: Sequence[int], order: Sequence[
 
 
 def _probability(p: torch.Tensor) -> torch.Tensor:
-    torch._assert_async(((p >= 0) & (p <= 1)).all(), "a probability is not between 0 and 1")
+    aten._assert_async.msg(((p >= 0) & (p <= 1)).all(), "a probability is not between 0 and 1")
     return p.clone()
 
 
-_library.impl("philox", _bits, "CompositeExplicitAutograd")
-_library.impl("philox", _empty_bits, "Meta")
-_library.impl("probability", _probability, "CompositeExplicitAutograd")
-_library.impl("probability", torch.empty_like, "Meta")
+define("philox(Tensor seeds, int which, SymInt[] size, int[] order) -> Tensor", _bits, _empty_bits)
+define("probability(Tensor p) -> Tensor", _probability, torch.empty_like)
 
 
 class _Draw:
@@ -72,9 +66,7 @@ class _Draw:
         self.node, self.seeds, self.next = node, seeds, first
         self.result = _result(node)
         self.wide = torch.promote_types(self.result.dtype, torch.float32)
-
-    def op(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        return insert(self.node.graph, self.node, target, *args, **kwargs)
+        self.op = Before(node)
 
     def again(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         """A node that is never saved for the backward."""
@@ -92,8 +84,7 @@ class _Draw:
         like = self.node.args[0]
         if not isinstance(like, Node) or not isinstance(like.meta["val"], torch.Tensor):
             return list(_named(self.node)["size"])
-        sizes = enumerate(self.result.shape)
-        return [size if type(size) is int else self.op(aten.sym_size.int, like, dim) for dim, size in sizes]
+        return self.op.shape(like)
 
     def bits(self) -> Node:
         strides = self.result.stride()
@@ -115,12 +106,10 @@ class _Draw:
 
     def minus_log(self, bits: Node) -> Node:
         """Of a number in (0, 1), so it is finite and positive."""
-        fraction = self.again(aten.clamp_min.default, self.fraction(bits, self.wide), self._half_step)
+        fraction = self.again(
+            aten.clamp_min.default, self.fraction(bits, self.wide), torch.finfo(self.wide).eps / 4
+        )
         return self.again(aten.neg.default, self.again(aten.log.default, fraction))
-
-    @property
-    def _half_step(self) -> float:
-        return torch.finfo(self.wide).eps / 4
 
     def scaled(self, node: Node, scale: float, shift: Any = 0) -> Node:
         node = node if scale == 1 else self.again(aten.mul.Tensor, node, scale)
@@ -133,9 +122,7 @@ def _result(node: Node) -> torch.Tensor:
 
 
 def _named(node: Node) -> dict[str, Any]:
-    arguments = schema_of(node.target).arguments
-    defaults = {each.name: each.default_value for each in arguments}
-    return defaults | dict(zip(defaults, node.args)) | dict(node.kwargs)
+    return by_name(node.target, node.args, node.kwargs)
 
 
 def _uniform(draw: _Draw, given: dict[str, Any]) -> Node:
@@ -196,6 +183,10 @@ def _range_fits(given: dict[str, Any], dtype: torch.dtype) -> bool:
     return -most * dtype.is_signed <= low < high <= most + 1 and high - low <= MAX_INTEGER_RANGE
 
 
+def _is_deviation(given: dict[str, Any], dtype: torch.dtype) -> bool:
+    return _is_number(given.get("std", 1)) and given.get("std", 1) >= 0
+
+
 def _is_probability(given: dict[str, Any], dtype: torch.dtype) -> bool:
     p: Any = given.get("p", given.get("self"))
     fits = p.meta["val"].is_floating_point() if isinstance(p, Node) else 0 <= p <= 1
@@ -206,31 +197,18 @@ Rule = Callable[[_Draw, dict[str, Any]], Any]
 Condition = Callable[[dict[str, Any], torch.dtype], bool]
 
 # Each rule, with the arguments that it takes. The others stay with ATen, which raises for those that are bad.
+_TABLE: dict[str, tuple[Rule, Condition]] = {
+    "rand rand_like uniform": (_uniform, _bounds_fit),
+    "randn randn_like normal.float_float normal.Tensor_float normal_functional": (_normal, _is_deviation),
+    "exponential": (_exponential, lambda given, _: given["lambd"] > 0),
+    "randint randint.low randint_like randint_like.low_dtype": (_integer, _range_fits),
+    "bernoulli bernoulli.p bernoulli.Tensor": (_bernoulli, _is_probability),
+    "native_dropout": (_dropout, _is_probability),
+}
 _RULES: dict[OpOverload, tuple[Rule, Condition]] = {
-    op: (rule, condition)
-    for rule, condition, ops in (
-        (_uniform, _bounds_fit, (aten.rand.default, aten.rand_like.default, aten.uniform.default)),
-        (
-            _normal,
-            lambda given, _: _is_number(given.get("std", 1)) and given.get("std", 1) >= 0,
-            (
-                aten.randn.default,
-                aten.randn_like.default,
-                aten.normal.float_float,
-                aten.normal.Tensor_float,
-                aten.normal_functional.default,
-            ),
-        ),
-        (_exponential, lambda given, _: given["lambd"] > 0, (aten.exponential.default,)),
-        (
-            _integer,
-            _range_fits,
-            (aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype),
-        ),
-        (_bernoulli, _is_probability, (aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)),
-        (_dropout, _is_probability, (aten.native_dropout.default,)),
-    )
-    for op in ops
+    operator.attrgetter(name if "." in name else f"{name}.default")(aten): row
+    for names, row in _TABLE.items()
+    for name in names.split()
 }
 
 
@@ -247,22 +225,19 @@ def _fuses(node: Node) -> bool:
 
 
 def fuse_random(graph: Graph) -> None:
-    """Runs on a joint graph before it is partitioned, and on any other before it is lowered."""
     groups: dict[tuple[torch.device, bool], list[Node]] = defaultdict(list)
     for node in filter(_fuses, graph.nodes):
         in_backward = "backward" in node.meta.get("partitioner_tag", "")
         groups[_result(node).device, in_backward].append(node)
     for (device, _), nodes in groups.items():
         count = sum(1 + (_RULES[n.target][0] is _normal and _result(n).dtype == torch.float64) for n in nodes)
-        with graph.inserting_before(nodes[0]):
-            limits = torch.iinfo(torch.int64)
-            seeds = insert(graph, nodes[0], aten.randint.low, limits.min, limits.max, [count], device=device)
+        limits = torch.iinfo(torch.int64)
+        seeds = Before(nodes[0])(aten.randint.low, limits.min, limits.max, [count], device=device)
         seeds.meta.pop("recompute", None)  # even under activation checkpointing, it is drawn once
         used = 0
         for node in nodes:
             draw = _Draw(node, seeds, used)
-            with graph.inserting_before(node):
-                _replace(node, _RULES[node.target][0](draw, _named(node)))
+            _replace(node, _RULES[node.target][0](draw, _named(node)))
             used = draw.next
 
 
@@ -270,8 +245,7 @@ def _replace(node: Node, new: Node | list[Node]) -> None:
     for reader in [user for user in node.users if user.target is KEEP]:  # its seed is drawn in any case
         node.graph.erase_node(reader)
     if isinstance(new, list):
-        for user in list(node.users):
-            assert user.target is operator.getitem
+        for user in items(node):
             _replace(user, new[user.args[1]])
     else:
         node.replace_all_uses_with(new)

@@ -7,20 +7,25 @@ from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
-from torch._higher_order_ops.auto_functionalize import get_mutable_args
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from compilebackend.passes.rewrites.aten.in_place import SCATTERS
-from compilebackend.passes.rewrites.editing import aliases, is_view, starts_collective
+from compilebackend.passes.rewrites.editing import aliases, calls, is_view, items, starts_collective
+from compilebackend.torch_private.higher_order import get_mutable_args
 from compilebackend.torch_private.operators import OpOverload, schema_of
 
 aten = torch.ops.aten
 
+_SCATTERS = {aten.index_put.default, aten.index_copy.default, aten.index_add.default}
+_SCATTERS |= {aten.scatter.src, aten.scatter.value, aten.scatter_add.default}
 # Each puts a value in place of the view that the other operator takes with the same arguments.
 _WRITE_BACKS = {aten.slice_scatter.default: aten.slice.Tensor, aten.select_scatter.default: aten.select.int}
-_UPDATES = SCATTERS.union(_WRITE_BACKS)
+_UPDATES = _SCATTERS.union(_WRITE_BACKS)
+_REORDERINGS = (aten.t.default, aten.transpose.int, aten.permute.default)
 _OVERLAPPING = (aten.expand.default, aten.as_strided.default, aten.unfold.default)
 _READS_NO_VALUES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default, aten.empty_like.default)
+
+MAX_SELECTED_SLICES = 4  # a few writes to slices fuse as selections; each element pays for all of them
 
 Path = tuple[tuple[Any, ...], ...]  # the views that lead from a whole tensor to a part of it
 
@@ -51,16 +56,13 @@ def _written_by(node: Node) -> Iterator[tuple[Node, list[Node]]]:
         bases = kwargs["_all_bases"] if name.endswith("v2") else [kwargs[k] for k in get_mutable_args(op)[0]]
         operands = dict(enumerate(bases, start=max(1, len(schema_of(op).returns))))
     for key, operand in operands.items():
-        results = _items([node], key)
+        results = items(node, key)
         if isinstance(operand, Node):
             yield operand, results
         elif operand is not None:
-            yield from ((each, _items(results, at)) for at, each in enumerate(operand) if each is not None)
-
-
-def _items(nodes: list[Node], key: Any) -> list[Node]:
-    users = (user for node in nodes for user in node.users)
-    return [user for user in users if user.target is operator.getitem and user.args[1] == key]
+            for at, each in enumerate(operand):
+                if each is not None:
+                    yield each, [item for result in results for item in items(result, at)]
 
 
 class _Memories:
@@ -71,7 +73,7 @@ class _Memories:
         (output,) = graph.find_nodes(op="output")
         results = output.args[0] if isinstance(output.args[0], (list, tuple)) else output.args
         self.fresh = {n for at, n in enumerate(results) if isinstance(n, Node) and at not in input_aliases}
-        copies = graph.find_nodes(op="call_function", target=aten.copy_.default)
+        copies = calls(graph, aten.copy_.default)
         self.copies = {copy.args[0]: copy for copy in copies}  # which end the mutation of an input
         self.places: dict[Node, tuple[Node, Path]] = {}  # of the claimed updates' results
         self.sharers: dict[Node, list[Node]] = {}  # those that a later node may still read
@@ -88,9 +90,9 @@ class _Memories:
         owner, path = self.place(base)
         if owner.op == "get_attr" or any(view[0] in _OVERLAPPING for view in path):
             return False
-        heirs = [each for result in results for each in aliases(result)]
+        updated = [each for result in results for each in aliases(result)]
         if owner.op == "placeholder":
-            if not self._can_live_in_input(owner, update, heirs):
+            if not self._can_live_in_input(owner, update, updated):
                 return False
         elif update.target in _UPDATES or self._is_passed_twice(owner, update):
             return False  # the first would rather fuse
@@ -101,16 +103,16 @@ class _Memories:
         later = [(sharer, user) for sharer in sharers for user in sharer.users if self.order[user] > now]
         if any(self._reads(user, sharer, path) for sharer, user in later):
             return False
-        self.sharers[owner] = [*dict.fromkeys(sharer for sharer, _ in later), *heirs]
+        self.sharers[owner] = [*dict.fromkeys(sharer for sharer, _ in later), *updated]
         self.places |= dict.fromkeys(results, (owner, path))
         return True
 
-    def _can_live_in_input(self, owner: Node, update: Node, heirs: list[Node]) -> bool:
+    def _can_live_in_input(self, owner: Node, update: Node, updated: list[Node]) -> bool:
         """The input has to be overwritten in any case, and no earlier than their last use."""
         copy = self.copies.get(owner)
-        if copy is None or not self.fresh.isdisjoint(heirs):
+        if copy is None or not self.fresh.isdisjoint(updated):
             return False
-        users = (user for heir in heirs for user in heir.users if user.op != "output" and not is_view(user))
+        users = (user for each in updated for user in each.users if user.op != "output" and not is_view(user))
         return all(self.order[user] <= self.order[copy] for user in (update, *users))
 
     def _is_passed_twice(self, owner: Node, update: Node) -> bool:
@@ -131,3 +133,42 @@ class _Memories:
             replaced = (*start, (_WRITE_BACKS[user.target], *user.args[2:]))
             return path[: len(replaced)] != replaced
         return True
+
+
+def mark_dead_operands(graph: Graph) -> None:
+    """Sets `in_place` on updates of a few elements of a dead intermediate, which need not copy the rest."""
+    order = {node: position for position, node in enumerate(graph.nodes)}
+    chains: dict[Node, list[Node]] = {}  # by their last update
+    for update in graph.nodes:
+        if update.target not in _UPDATES or update.meta.get("in_place"):
+            continue
+        base = update.args[0]
+        while base.target in _REORDERINGS:
+            base = base.args[0]
+        if _is_fresh(base) and _same_layout(update.args[0], update) and _is_last_use(base, update, order):
+            chains[update] = chains.pop(base, [])
+            chains[update].append(update)
+    for chain in chains.values():
+        for update in chain:
+            if update.target in _SCATTERS or len(chain) > MAX_SELECTED_SLICES:
+                update.meta["in_place"] = True
+
+
+def _is_last_use(base: Node, update: Node, order: dict[Node, int]) -> bool:
+    users = (user for view in aliases(base) for user in view.users)
+    return all(order[user] <= order[update] and not starts_collective(user.target) for user in users)
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether its memory is new and dense. A custom operator may return what it keeps."""
+    maker = node.args[0].target if node.target is operator.getitem else node.target
+    if not isinstance(maker, OpOverload) or maker.namespace != "aten" or schema_of(maker).is_mutable:
+        return False
+    fake = node.meta["val"]
+    overlaps = fake.layout != torch.strided or any(type(step) is int and step == 0 for step in fake.stride())
+    return not (is_view(node) or overlaps or node.meta.get("in_place"))
+
+
+def _same_layout(first: Node, second: Node) -> bool:
+    a, b = first.meta["val"], second.meta["val"]
+    return statically_known_true(sym_eq((*a.stride(), a.storage_offset()), (*b.stride(), b.storage_offset())))

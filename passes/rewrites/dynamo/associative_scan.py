@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.associative_scan import associative_scan_op
 from torch.fx import GraphModule
+
+from compilebackend.torch_private.higher_order import associative_scan_op
 
 Combine = Callable[..., Sequence[Tensor]]
 

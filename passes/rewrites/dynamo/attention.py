@@ -15,8 +15,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from compilebackend.passes.rewrites.dynamo import fused_attention  # noqa: F401  defines the cb:: operators
-from compilebackend.passes.rewrites.editing import has_forward_derivatives
 from compilebackend.torch_private.fakes import FakeTensor
+from compilebackend.torch_private.grad_state import in_dual_level
 
 MAX_HEAD_SIZE = 128  # every fused backend takes this, forward and backward
 MIN_KEYS = 32  # the fused kernels' blocks are wider, so shorter rows gain nothing
@@ -43,8 +43,8 @@ class _Attention:
 
 
 def recognise_attention(module: GraphModule) -> None:
-    if has_forward_derivatives(module):  # the fused kernels have none
-        return
+    if in_dual_level() or any("dual" in getattr(node.target, "__name__", "") for node in module.graph.nodes):
+        return  # the fused kernels have no forward derivatives
     changed = False
     for node in list(module.graph.nodes):
         if _is_matmul(node) and (found := _match(node)) and _is_fusable(found):

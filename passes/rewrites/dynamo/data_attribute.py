@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-_DATA = torch._C._autograd._get_data_attr
+from compilebackend.passes.rewrites.editing import replace
+from compilebackend.torch_private.grad_state import DATA_ATTRIBUTE, is_written, versions_kept
+
 # The method, and what `tensor.data = value` becomes in older and newer versions of torch.
 _ASSIGNMENTS = ("set_", torch.Tensor.set_, getattr(torch.ops.aten, "shallow_copy_data_", "set_"))
 _AUGMENTED = "iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift"
@@ -22,8 +24,7 @@ def drop_self_assignments(module: GraphModule) -> None:
         # Older versions of torch follow it with a node that undoes its step of the version counter.
         undoing = [user for user in node.users if user.name.startswith("_lower_version_count")]
         for each in (*undoing, node):
-            each.replace_all_uses_with(node.args[0])
-            module.graph.erase_node(each)
+            replace(each, node.args[0])
         module.recompile()
 
 
@@ -40,19 +41,19 @@ def _may_save_or_write(node: Node) -> bool:
     fake = node.meta.get("example_value")
     if not isinstance(fake, torch.Tensor):
         return node.target is operator.setitem
-    return node.target not in _ASSIGNMENTS and (fake.requires_grad or _version(node) > 0)
+    return node.target not in _ASSIGNMENTS and (fake.requires_grad or _is_written(node))
 
 
 def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """A write through `.data` advances no version counter, so an earlier backward does not object to it."""
     inputs = enumerate(graph.find_nodes(op="placeholder"))
-    hidden = [at for at, node in inputs if any(map(_is_written_data, node.users)) and not _version(node)]
+    hidden = [at for at, node in inputs if any(map(_is_written_data, node.users)) and not _is_written(node)]
     if not hidden:
         return compiled
 
     def call(*args: Any) -> Any:
         tensors = tuple(args[at] for at in hidden if not args[at].is_inference())
-        with torch.autograd._unsafe_preserve_version_counter(tensors):
+        with versions_kept(tensors):
             return compiled(*args)
 
     return call
@@ -62,13 +63,12 @@ def _assignments(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op.startswith("call") and node.target in _ASSIGNMENTS]
 
 
-def _version(node: Node) -> int:
-    fake = node.meta["example_value"]
-    return 0 if fake.is_inference() else fake._version
+def _is_written(node: Node) -> bool:
+    return is_written(node.meta["example_value"])
 
 
 def _is_written_data(node: Node) -> bool:
-    return node.target is _DATA and _version(node) > 0
+    return node.target is DATA_ATTRIBUTE and _is_written(node)
 
 
 def _is_own_data(assignment: Node) -> bool:
@@ -77,7 +77,7 @@ def _is_own_data(assignment: Node) -> bool:
     owner, value = assignment.args
     while isinstance(value, Node) and _updates_values(value):
         value = value.args[0]
-    if not isinstance(value, Node) or value.target is not _DATA or value.args[0] is not owner:
+    if not isinstance(value, Node) or value.target is not DATA_ATTRIBUTE or value.args[0] is not owner:
         return False
     others = (user for user in owner.users if user.target in _ASSIGNMENTS and user is not assignment)
     return not any(value < other < assignment for other in others)

@@ -13,6 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from compilebackend.passes.rewrites.editing import LIBRARY, define
+from compilebackend.torch_private.grad_state import autograd_inside_operator
+
 MAX_SCORE = 1e8  # and a quarter of the fill at most, so that a hidden key's weight is exactly 0
 MAX_VALUE = 1e18  # of values and gradients: their sums of products stay finite in float32
 MAX_BIAS = 256  # at a row's peak: the libraries rescale the biased scores, which would magnify their rounding
@@ -21,13 +24,6 @@ SWALLOWING_BIAS = -1e30  # added to this, scores are rounded away
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 # With no `fill`, the mask is added to the scores.
 _OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, float? fill, float scale"
-
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define(f"attention({_OPERANDS}) -> Tensor", tags=torch.Tag.cudagraph_unsafe)
-_library.define(
-    f"attention_backward(Tensor grad, {_OPERANDS}) -> (Tensor, Tensor, Tensor)",
-    tags=torch.Tag.cudagraph_unsafe,
-)
 
 
 def _written_out(q: Tensor, k: Tensor, v: Tensor, mask: Any, fill: float | None, scale: float) -> Tensor:
@@ -79,8 +75,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
 def _attention_backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
     """It runs the forward again, since the gradient has a say in which form is right."""
     form = _fused if _can_fuse(q, k, [v, grad], *options) else _written_out
-    key = torch._C.DispatchKey.AutogradFunctionality  # which is off inside an operator
-    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+    with autograd_inside_operator():
         leaves = [x.detach().requires_grad_() for x in (q, k, v)]
         return tuple(x.contiguous() for x in torch.autograd.grad(form(*leaves, *options), leaves, grad))
 
@@ -94,8 +89,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return *torch.ops.cb.attention_backward(grad, *ctx.saved_tensors, *ctx.numbers), None, None, None
 
 
-_library.impl("attention", _attention, "CompositeExplicitAutograd")
-_library.impl("attention_backward", _attention_backward, "CompositeExplicitAutograd")
-_library.impl("attention", lambda q, *_: q.new_empty(q.shape), "Meta")
-_library.impl("attention_backward", lambda grad, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]), "Meta")
-torch.library.register_autograd("cb::attention", _differentiate, setup_context=_remember, lib=_library)
+_UNSAFE = [torch.Tag.cudagraph_unsafe]
+define(f"attention({_OPERANDS}) -> Tensor", _attention, lambda q, *_: q.new_empty(q.shape), _UNSAFE)
+_BACKWARD = f"attention_backward(Tensor grad, {_OPERANDS}) -> (Tensor, Tensor, Tensor)"
+define(
+    _BACKWARD, _attention_backward, lambda _, *rest: tuple(x.new_empty(x.shape) for x in rest[:3]), _UNSAFE
+)
+torch.library.register_autograd("cb::attention", _differentiate, setup_context=_remember, lib=LIBRARY)

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp.decompositions import upsample_compute_output_size
-from torch._prims_common import suggest_memory_format
 
+from compilebackend.passes.rewrites.editing import LIBRARY, define
+from compilebackend.torch_private.decompositions import suggest_memory_format, upsample_compute_output_size
 from compilebackend.torch_private.operators import OpOverload, name_of
 from compilebackend.torch_private.registrations import has_kernel
 
@@ -26,10 +26,6 @@ _RANKS = {
     "trilinear": (3,),
 }
 _OPTIONS = "SymInt[] size, float[] factors, str mode, bool aligned"  # a factor of 0 follows from the sizes
-
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define(f"interpolate(Tensor x, {_OPTIONS}) -> Tensor")
-_library.define(f"interpolate_backward(Tensor grad, {_OPTIONS}) -> Tensor")
 
 
 def _packet(mode: str, rank: int, suffix: str = "") -> Any:
@@ -54,25 +50,20 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
 
 
 def _gradient(adjoint: str, ctx: Any, grad: Tensor) -> tuple:
-    return (
-        getattr(torch.ops.cb, f"interpolate{adjoint}")(grad, ctx.size, *ctx.options),
-        None,
-        None,
-        None,
-        None,
-    )
+    return getattr(torch.ops.cb, f"interpolate{adjoint}")(grad, ctx.size, *ctx.options), *[None] * 4
 
 
 for _suffix, _adjoint in (("", "_backward"), ("_backward", "")):
     _name, _derivative = f"interpolate{_suffix}", functools.partial(_gradient, _adjoint)
-    _library.impl(_name, functools.partial(_in_aten, _suffix), "CompositeExplicitAutograd")
-    _library.impl(_name, _empty, "Meta")  # `register_fake` takes 0.1 s to look up its caller
-    torch.library.register_autograd(f"cb::{_name}", _derivative, setup_context=_remember, lib=_library)
+    define(f"{_name}(Tensor x, {_OPTIONS}) -> Tensor", functools.partial(_in_aten, _suffix), _empty)
+    torch.library.register_autograd(f"cb::{_name}", _derivative, setup_context=_remember, lib=LIBRARY)
 
 
 def _as_one_operator(mode: str, exact: OpOverload, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """In place of either overload of an `upsample` operator. `exact` takes the size and each factor."""
-    has_tangent = not x.is_inference() and torch._unpack_dual(x, 0)[1] is not None
+    has_tangent = (
+        not x.is_inference() and torch.autograd.forward_ad.unpack_dual(x, level=0).tangent is not None
+    )
     if kwargs or has_tangent or x.dim() != 2 + int(name_of(exact)[-2]):
         return NotImplemented
     size, aligned, *rest = [args[0], False, *args[1:]] if mode.startswith("nearest") else args

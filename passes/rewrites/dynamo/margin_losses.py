@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
+from compilebackend.torch_private.decompositions import undecomposed
 from compilebackend.torch_private.registrations import has_kernel
 
 aten = torch.ops.aten
@@ -17,6 +16,6 @@ for _op in (aten.multi_margin_loss_backward.default, aten.multilabel_margin_loss
 
 # In place of torch's Python kernels.
 MARGIN_LOSSES = {
-    op: functools.partial(op._op_dk, torch._C.DispatchKey.Autograd)
+    op: undecomposed(op)
     for op in (aten.multi_margin_loss.default, aten.multilabel_margin_loss_forward.default)
 }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from compilebackend.passes.rewrites.editing import items, replace
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of, schema_of
 from compilebackend.torch_private.tensors import storage_id
 from compilebackend.torch_private.trees import tree_leaves
@@ -30,8 +31,7 @@ def merge_duplicates(graph: Graph) -> None:
             place = repr([node.meta.get(name) for name in _PLACE_NOTES])
             key = node.target, _frozen(node.args), _frozen(sorted(node.kwargs.items())), place
             if (earlier := first.setdefault(key, node)) is not node:
-                node.replace_all_uses_with(earlier)
-                graph.erase_node(node)
+                replace(node, earlier)
 
 
 def _may_write(target: Any) -> bool:
@@ -43,8 +43,7 @@ def _may_write(target: Any) -> bool:
 def _is_repeatable(node: Node) -> bool:
     """Operands of a higher-order operator stay apart, since it may be allowed to overwrite them."""
     op = node.target
-    parts = [node, *(user for user in node.users if user.target is operator.getitem)]
-    users = (user for part in parts for user in part.users)
+    users = (user for part in (node, *items(node)) for user in part.users)
     if "unbacked_bindings" in node.meta or any(isinstance(u.target, HigherOrderOperator) for u in users):
         return False
     if not isinstance(op, OpOverload):

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
+from compilebackend.passes.rewrites.editing import calls, replace
 from compilebackend.passes.rewrites.joint.saved_copies import memory
 from compilebackend.torch_private.partitioner import min_cut
 
@@ -50,8 +51,6 @@ def forbid_second_draws(joint: Graph) -> None:
 
 def drop_aliases(graph: Graph) -> None:
     """Autograd detaches each result that it saves, and the partitioner would not recompute across that."""
-    for target in (aten.detach.default, aten.alias.default):
-        for node in graph.find_nodes(op="call_function", target=target):
-            if all(user.op != "output" for user in node.users):
-                node.replace_all_uses_with(node.args[0])
-                graph.erase_node(node)
+    for node in calls(graph, aten.detach.default, aten.alias.default):
+        if all(user.op != "output" for user in node.users):
+            replace(node, node.args[0])

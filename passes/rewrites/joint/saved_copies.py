@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.dynamo import fused_attention  # noqa: F401  defines the cb:: operators
-from compilebackend.passes.rewrites.editing import aliases, insert, is_view
+from compilebackend.passes.rewrites.editing import Before, aliases, base_of, calls, is_view
 from compilebackend.torch_private.tensors import storage_id
 from compilebackend.torch_private.trees import tree_leaves
 
@@ -70,8 +70,7 @@ def copy_exposed_activations(
     for position, saved in enumerate(results):
         if position >= first_saved and saved in exposed:
             after = graph.find_nodes(op="placeholder")[-1] if saved.op == "placeholder" else saved
-            with graph.inserting_after(after):
-                results[position] = insert(graph, saved, aten.clone.default, saved)
+            results[position] = Before(after.next, saved)(aten.clone.default, saved)
     output.args = (tuple(results),)
     forward.recompile()
 
@@ -79,21 +78,13 @@ def copy_exposed_activations(
 def _overwritten_inputs(forward: Graph, backward: Graph) -> set[Node]:
     """With their views. One that the backward writes too has to be passed on itself."""
     ours, theirs = (
-        {
-            copy.args[0].name: copy.args[0]
-            for copy in graph.find_nodes(op="call_function", target=aten.copy_.default)
-        }
-        for graph in (forward, backward)
+        [copy.args[0] for copy in calls(graph, aten.copy_.default)] for graph in (forward, backward)
     )
-    return {view for name, node in ours.items() if name not in theirs for view in aliases(node)}
+    names = {node.name for node in theirs}
+    return {view for node in ours if node.name not in names for view in aliases(node)}
 
 
 def _behind_returned_views(results: Sequence[Any]) -> set[Node]:
     """AOTAutograd gives such a view a version counter of its own, so a write to it would go unnoticed."""
-    found: set[Node] = set()
-    for node in results:
-        if isinstance(node, Node) and is_view(node) and node.target not in _NO_TRUE_VIEWS:
-            while is_view(node):
-                node = node.args[0]
-            found.update(aliases(node) if node.op != "placeholder" else ())
-    return found
+    views = (n for n in results if isinstance(n, Node) and is_view(n) and n.target not in _NO_TRUE_VIEWS)
+    return {view for base in map(base_of, views) if base.op != "placeholder" for view in aliases(base)}

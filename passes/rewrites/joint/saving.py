@@ -10,7 +10,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.rewrites.aten.decisions import Exactness
-from compilebackend.passes.rewrites.editing import insert
+from compilebackend.passes.rewrites.editing import Before, calls, fake, is_static, items
 
 aten = torch.ops.aten
 
@@ -18,36 +18,26 @@ _POOLS = {aten.max_pool2d_with_indices_backward.default: 2, aten.max_pool3d_with
 
 
 def save_less(joint: Graph) -> None:
-    for target, rank in _POOLS.items():
-        for node in joint.find_nodes(op="call_function", target=target):
-            _narrow_pooling(joint, node, rank)
-    for node in joint.find_nodes(op="call_function", target=aten.threshold_backward.default):
-        _recompute_normalized(joint, node)
+    for node in calls(joint, *_POOLS):
+        _narrow_pooling(node, _POOLS[node.target])
+    for node in calls(joint, aten.threshold_backward.default):
+        _recompute_normalized(node)
 
 
-def _narrow_pooling(joint: Graph, backward: Node, rank: int) -> None:
+def _narrow_pooling(backward: Node, rank: int) -> None:
     """It needs only the layout of its input, and indices only as wide as one image."""
-    grad, indices, x = backward.args[0], backward.args[-1], backward.args[1].meta["val"]
-    if not all(type(number) is int for number in (*x.shape, *x.stride())):
+    grad, indices, add = backward.args[0], backward.args[-1], Before(backward)
+    if not is_static(x := fake(backward.args[1])):
         return
     area = math.prod(x.shape[-rank:])
     dtype = next(each for each in (torch.int16, torch.int32, torch.int64) if area <= torch.iinfo(each).max)
-    with joint.inserting_after(indices):
-        narrow = insert(joint, indices, aten._to_copy.default, indices, dtype=dtype)
+    narrow = Before(indices.next, indices)(aten._to_copy.default, indices, dtype=dtype)
     narrow.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-    with joint.inserting_before(backward):
-        like = insert(joint, backward, aten.new_empty_strided.default, grad, list(x.shape), list(x.stride()))
-        wide = insert(joint, backward, aten._to_copy.default, narrow, dtype=torch.int64)
-    backward.args = (grad, like, *backward.args[2:-1], wide)
+    like = add(aten.new_empty_strided.default, grad, list(x.shape), list(x.stride()))
+    backward.args = (grad, like, *backward.args[2:-1], add.cast(narrow, torch.int64))
 
 
-def _item(node: Node, position: int) -> Node | None:
-    return next(
-        (each for each in node.users if each.target is operator.getitem and each.args[1] == position), None
-    )
-
-
-def _recompute_normalized(joint: Graph, backward: Node) -> None:
+def _recompute_normalized(backward: Node) -> None:
     """The backward of a ReLU fuses with that of the batch norm before it, which reads the same operands."""
     _, relu, threshold = backward.args
     if relu.target is not aten.relu.default or threshold != 0 or relu.args[0].target is not operator.getitem:
@@ -55,23 +45,13 @@ def _recompute_normalized(joint: Graph, backward: Node) -> None:
     norm, position = relu.args[0].args
     if norm.target is not aten._native_batch_norm_legit_functional.default or position or not norm.args[5]:
         return
-    (x, weight, bias), mean, scale = norm.args[:3], _item(norm, 1), _item(norm, 2)
-    if mean is None or scale is None or mean.meta["val"].dtype.itemsize < 4:  # the forward did not round them
+    (x, weight, bias), means, scales = norm.args[:3], items(norm, 1), items(norm, 2)
+    if not (means and scales) or fake(means[0]).dtype.itemsize < 4:  # the forward did not round them
         return
-    shape, dtype = [-1, *[1] * (x.meta["val"].dim() - 2)], relu.meta["val"].dtype
-    steps = (
-        (aten.sub.Tensor, mean),
-        (aten.mul.Tensor, scale),
-        (aten.mul.Tensor, weight),
-        (aten.add.Tensor, bias),
-    )
-    with joint.inserting_before(backward):
-        for target, operand in steps:
-            if operand is not None:
-                x = insert(
-                    joint, backward, target, x, insert(joint, backward, aten.view.default, operand, shape)
-                )
-        if x.meta["val"].dtype != dtype:
-            x = insert(joint, backward, aten._to_copy.default, x, dtype=dtype)
-    backward.update_arg(1, x)
+    shape, add = [-1, *[1] * (fake(x).dim() - 2)], Before(backward)
+    steps = aten.sub.Tensor, aten.mul.Tensor, aten.mul.Tensor, aten.add.Tensor
+    for target, operand in zip(steps, (means[0], scales[0], weight, bias)):
+        if operand is not None:
+            x = add(target, x, add(aten.view.default, operand, shape))
+    backward.update_arg(1, add.cast(x, fake(relu).dtype))
     norm.meta["exact"] = Exactness.ROUNDED  # it takes the same steps

@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 from torch.fx import Graph, Node
 
-from compilebackend.passes.rewrites.editing import insert
+from compilebackend.passes.rewrites.editing import Before, calls, fake, is_static, replace
 
 aten = torch.ops.aten
 
 
 def add_rows_directly(joint: Graph) -> None:
     """That saves zeroing a whole table and reading it again. Half precision needs its wider sums."""
-    for rows in joint.find_nodes(op="call_function", target=aten.embedding_dense_backward.default):
+    for rows in calls(joint, aten.embedding_dense_backward.default):
         grad, index, _, padding, by_frequency = rows.args
         if by_frequency or len(rows.users) != 1:
             continue
@@ -22,20 +22,14 @@ def add_rows_directly(joint: Graph) -> None:
         other = total.args[total.args[0] is rows]
         if other is rows or not _is_like(other, rows) or grad.meta["val"].dtype.itemsize < 4:
             continue
-        with joint.inserting_before(total):
-            if padding != -1:
-                skipped = insert(joint, rows, aten.eq.Scalar, index, padding)
-                skipped = insert(joint, rows, aten.unsqueeze.default, skipped, -1)
-                grad = insert(joint, rows, aten.masked_fill.Scalar, grad, skipped, 0)
-            added = insert(joint, rows, aten.index_put.default, other, [index], grad, True)
-        total.replace_all_uses_with(added)
-        joint.erase_node(total)
+        add = Before(total, rows)
+        if padding != -1:
+            skipped = add(aten.unsqueeze.default, add(aten.eq.Scalar, index, padding), -1)
+            grad = add(aten.masked_fill.Scalar, grad, skipped, 0)
+        replace(total, add(aten.index_put.default, other, [index], grad, True))
         joint.erase_node(rows)
 
 
 def _is_like(other: object, rows: Node) -> bool:
-    if not isinstance(other, Node) or not isinstance(fake := other.meta["val"], torch.Tensor):
-        return False
-    static = fake.layout == torch.strided and all(type(size) is int for size in (*fake.shape, *fake.stride()))
-    like = rows.meta["val"]
-    return static and (fake.shape, fake.stride(), fake.dtype) == (like.shape, like.stride(), like.dtype)
+    layout = lambda node: (fake(node).shape, fake(node).stride(), fake(node).dtype)
+    return isinstance(other, Node) and is_static(fake(other)) and layout(other) == layout(rows)

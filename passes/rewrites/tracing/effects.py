@@ -6,13 +6,13 @@ that is lowered to nothing.
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.passes.rewrites.editing import calls, define, items
+from compilebackend.torch_private.operators import OpOverload, by_name, name_of
 
 aten = torch.ops.aten
 
@@ -28,11 +28,8 @@ _CHECKING = frozenset(
 )
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define("keep(Tensor x, Tensor? after) -> Tensor")
-for _key in ("CompositeExplicitAutograd", "Meta"):
-    _library.impl("keep", lambda x, after: torch.empty(0, device=x.device), _key)
-KEEP = torch.fx.node.has_side_effect(torch.ops.cb.keep.default)
+KEEP = define("keep(Tensor x, Tensor? after) -> Tensor", lambda x, after: torch.empty(0, device=x.device))
+torch.fx.node.has_side_effect(KEEP)
 
 
 def may_raise(op: Any, dtype: torch.dtype) -> bool:
@@ -44,12 +41,11 @@ def may_raise(op: Any, dtype: torch.dtype) -> bool:
 
 
 def keep_effects(module: GraphModule) -> None:
-    """Runs on a graph as it was traced, before any of it is removed."""
     graph = module.graph
     for child in module.children():
         if isinstance(child, GraphModule):
             keep_effects(child)
-    for node in graph.find_nodes(op="call_function", target=aten._assert_async.default):
+    for node in calls(graph, aten._assert_async.default):
         node.target, node.args = aten._assert_async.msg, (*node.args, "Assertion failed")  # which torch keeps
     # Only a joint graph has these tags, and the backward of an `autograd.Function` has none.
     forward = {node for node in graph.nodes if "forward" in node.meta.get("partitioner_tag", "")}
@@ -84,18 +80,15 @@ def forget_checkpoints(module: GraphModule) -> None:
 
 
 def _tensor_result(node: Node) -> Node | None:
-    parts = (node, *(user for user in node.users if user.target is operator.getitem))
-    return next((each for each in parts if hasattr(each.meta.get("val"), "fake_mode")), None)
+    return next((each for each in (node, *items(node)) if hasattr(each.meta.get("val"), "fake_mode")), None)
 
 
 def _draws(node: Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    given = dict(zip((each.name for each in schema_of(op).arguments), node.args)) | node.kwargs
-    return "attention" not in name_of(op) or (
-        "backward" not in name_of(op) and given.get("dropout_p", 0) != 0
-    )
+    name, dropout = name_of(op), by_name(op, node.args, node.kwargs).get("dropout_p", 0)
+    return "attention" not in name or ("backward" not in name and dropout != 0)
 
 
 def _has_effect(module: GraphModule, node: Node) -> bool:

@@ -2,36 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from compilebackend.passes.rewrites.editing import define
 from compilebackend.torch_private.fakes import real_tensors
-from compilebackend.torch_private.operators import OpOverload, name_of, schema_of
+from compilebackend.torch_private.grad_state import functional_storage, unwrapped
+from compilebackend.torch_private.operators import OpOverload, by_name, name_of, schema_of
 
 aten = torch.ops.aten
 
-_FILLS = (
-    "bernoulli_",
-    "cauchy_",
-    "exponential_",
-    "geometric_",
-    "log_normal_",
-    "normal_",
-    "random_",
-    "uniform_",
-)
-
-_library = torch.library.Library("cb", "FRAGMENT")
-_library.define(
-    "random_fill(Tensor like, SymInt[] strides, str name, Scalar[] numbers, Tensor? p, Generator? generator)"
-    " -> Tensor",
-    tags=[torch.Tag.nondeterministic_seeded],
-)
+_FILLS = "bernoulli_ cauchy_ exponential_ geometric_ log_normal_ normal_ random_ uniform_".split()  # noqa: SIM905
 
 
 def _empty(like: Tensor, strides: Sequence[int], *_: Any) -> Tensor:
@@ -47,8 +33,8 @@ def _random_fill(
     return getattr(getattr(aten, packet), overload)(_empty(like, strides), *operands, generator=generator)
 
 
-_library.impl("random_fill", _random_fill, "CompositeExplicitAutograd")
-_library.impl("random_fill", _empty, "Meta")
+_OPERANDS = "Tensor like, SymInt[] strides, str name, Scalar[] numbers, Tensor? p, Generator? generator"
+define(f"random_fill({_OPERANDS}) -> Tensor", _random_fill, _empty, [torch.Tag.nondeterministic_seeded])
 
 
 def respelling(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
@@ -72,8 +58,7 @@ def _fills_as_its_copy(op: OpOverload, x: Tensor) -> bool:
     """Which element gets which number depends on the strides. Torch would fill a dense copy."""
     layout = torch.contiguous_format if op is aten.bernoulli_.float else torch.preserve_format
     with real_tensors():
-        fake = torch._from_functional_tensor(x.elem) if isinstance(x, FunctionalTensor) else x
-        dense = torch.empty_like(fake, memory_format=layout)
+        dense = torch.empty_like(unwrapped(x), memory_format=layout)
     steps = zip(x.shape, x.stride(), dense.stride())
     return all(statically_known_true(n == 1) or statically_known_true(sym_eq(a, b)) for n, a, b in steps)
 
@@ -87,12 +72,12 @@ def _fill(op: OpOverload, x: Tensor, *operands: Any, generator: Any = None) -> T
 
 def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[slice]:
     """Eager goes through the lists in order. In a run, no position touches what an earlier one writes."""
-    given = dict(zip((each.name for each in schema_of(op).arguments), args)) | kwargs
-    written = [given[each.name] for each in schema_of(op).arguments if each.is_write and each.name in given]
+    given = by_name(op, args, kwargs)
+    written = [given[each.name] for each in schema_of(op).arguments if each.is_write]
 
     def memories(operands: Any, at: int) -> set[int]:
         here = (each[at] if isinstance(each, (list, tuple)) and at < len(each) else each for each in operands)
-        return {torch._C._storage_address(x.elem) for x in here if isinstance(x, FunctionalTensor)}
+        return {storage for storage in map(functional_storage, here) if storage}
 
     lists = [each for each in written if isinstance(each, (list, tuple))]
     starts = [0]
@@ -107,7 +92,7 @@ def _independent_runs(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 def _assign_results(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
     """Torch's own translation fails on the empty list of a state that the optimizer does not keep."""
-    results = getattr(getattr(aten, name_of(op)[:-1]), op._overloadname)(*args, **kwargs)
+    results = operator.attrgetter(op.__name__.replace("_.", "."))(aten)(*args, **kwargs)
     for targets, values in zip(args, results):
         for target, value in zip(targets, values):
             target.copy_(value)

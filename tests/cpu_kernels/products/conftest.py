@@ -28,5 +28,5 @@ def calls(seen):
 def products(seen):
     """Asserts that nothing else is called."""
     targets = [call.target for call in calls(seen)]
-    assert all(isinstance(target, Product) for target in targets), targets
+    assert targets and all(isinstance(target, Product) for target in targets), targets
     return targets

@@ -74,7 +74,7 @@ def test_a_residual_block_is_two_calls_and_no_copy_of_a_weight():
     with pipeline.observing() as seen:
         torch.testing.assert_close(compiled(x), (body(x) + x).relu(), **CLOSE)
     assert [bool(each.slots) for each in products(seen)] == [True, True]
-    assert all(buffer.bytes_hint <= 64 for kernel in seen[0].kernels for buffer in kernel.writes)
+    assert max(buffer.bytes_hint for kernel in seen[0].kernels for buffer in kernel.writes) <= 64
 
 
 def test_depthwise_layers_stay_with_the_library():

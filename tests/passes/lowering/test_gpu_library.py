@@ -52,7 +52,7 @@ def test_nothing_that_is_still_needed_is_overwritten(cuda):
         return x + x @ b.t(), hidden + hidden @ a, kept + x @ a.t(), kept
 
     seen = check(fn, *halves((16, 24), (24, 24), (24, 24)), **CLOSE)
-    assert all(call.target is aten.mm.default for call in calls(seen))
+    assert [call.target for call in calls(seen)] == [aten.mm.default] * 5
 
 
 def test_an_odd_vocabulary_is_padded_forward_and_backward(cuda, monkeypatch):

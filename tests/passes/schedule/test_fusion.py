@@ -139,4 +139,4 @@ def test_a_tied_embedding_adds_its_rows_to_the_other_gradient(padding):
 
     table, ids = torch.randn(3000, 32, requires_grad=True), torch.tensor([[3, 9, 9, 0] * 4])
     _, backward = check(fn, table, ids, atol=1e-2, rtol=1e-3)
-    assert all(nest.has("reduce") or nest.outer_size < table.numel() for nest in nests(backward))
+    assert max(nest.outer_size for nest in nests(backward) if not nest.has("reduce")) < table.numel()

@@ -1,0 +1,44 @@
+"""Autograd's modes and wrappers, as they show in Dynamo's graph, during tracing and inside an operator."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+# The targets that Dynamo gives `tensor.data`, and the two ends of an `inference_mode()`.
+DATA_ATTRIBUTE = torch._C._autograd._get_data_attr
+ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
+EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+
+# Around a write that eager makes through `.data`, which advances no version counter.
+versions_kept = torch.autograd._unsafe_preserve_version_counter
+
+
+def is_written(tensor: torch.Tensor) -> bool:
+    return not tensor.is_inference() and tensor._version > 0
+
+
+def in_dual_level() -> bool:
+    """Whether forward derivatives are being taken."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """The dispatcher turns autograd off below it, and `enable_grad` alone does not undo that."""
+    key = torch._C.DispatchKey.AutogradFunctionality
+    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
+        yield
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The fake tensor inside one that AOTAutograd is functionalizing."""
+    return torch._from_functional_tensor(tensor.elem) if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def functional_storage(value: object) -> int | None:
+    """The same for all views among the tensors that are being functionalized, and None for anything else."""
+    return torch._C._storage_address(value.elem) if isinstance(value, FunctionalTensor) else None
