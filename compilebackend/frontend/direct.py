@@ -64,8 +64,10 @@ def call_directly(program: Boxed, shortcut: Shortcut, wrapped: Callable[..., Any
 
 
 def _without_gradients(program: Boxed) -> Boxed:
+    is_enabled = torch.is_grad_enabled
+
     def call(args: list[Any]) -> Sequence[Any]:
-        before = torch.is_grad_enabled()
+        before = is_enabled()
         set_grad_enabled(False)
         try:
             return program(args)
