@@ -34,7 +34,9 @@ class Diagnosis(NamedTuple):
 
 
 def examine() -> Iterator[Diagnosis]:
-    yield Diagnosis("ok", "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield Diagnosis(
+        "ok", "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    )
     basics = [_entry_point(), _package("torch"), _package("llvmlite"), *_settings()]
     yield from basics
     try:
@@ -88,7 +90,9 @@ def _c_compiler() -> Diagnosis:
         return Diagnosis("FAIL", "C compiler", "Triton's launcher needs one", "install gcc, or set CC")
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         remedy = "install Python's headers (python3-dev on Debian)"
-        return Diagnosis("FAIL", "C compiler", "Python.h is missing, and Triton's launcher includes it", remedy)
+        return Diagnosis(
+            "FAIL", "C compiler", "Python.h is missing, and Triton's launcher includes it", remedy
+        )
     return Diagnosis("ok", "C compiler", f"{compiler}, for Triton's launcher")
 
 
@@ -126,7 +130,9 @@ def _self_check(device: str) -> Diagnosis:
     except Exception as error:
         cause = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0]
         remedy = f"{_REINSTALL}; if it still fails, report this output"
-        return Diagnosis("FAIL", device, f"the self-check failed with {type(error).__name__}: {cause}", remedy)
+        return Diagnosis(
+            "FAIL", device, f"the self-check failed with {type(error).__name__}: {cause}", remedy
+        )
     return Diagnosis("ok", device, f"{name}: {work} matched eager ({time.perf_counter() - start:.1f} s)")
 
 
