@@ -40,7 +40,7 @@ from compilebackend.torch_private.per_call import empty_cpu
 MAX_PLANS = 64  # kept for each product: one for each set of sizes and number of threads
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     shape: tuple[Size, ...]
     strides: tuple[Size, ...]
     dtype: torch.dtype
@@ -54,7 +54,7 @@ class Product(Absorbing):
     dtype: torch.dtype
     tile: Tile
     problem: Problem
-    results: tuple[Result, ...]
+    results: tuple[ResultType, ...]
     tensors: int = 2
     epilogue: Kernel | None = None  # until it is built
     slots: tuple[int | Symbol, ...] = ()  # its arguments: positions among the tensors and results, or symbols
@@ -99,7 +99,7 @@ class Product(Absorbing):
         merged = dataclasses.replace(
             self,
             name=f"{self.name}_{kernel.name.removeprefix('cb_')}",
-            results=tuple(Result(each.shape, each.strides, each.dtype) for each in results),
+            results=tuple(ResultType(each.shape, each.strides, each.dtype) for each in results),
             tensors=self.tensors + len(operands),
             epilogue=kernel,
             slots=(*pointers, *kernel.symbols),

@@ -11,7 +11,7 @@ import torch
 
 from compilebackend.cpu_kernels.llvm.host import host_key, this_host
 from compilebackend.cpu_kernels.products.problem import Problem, Tile
-from compilebackend.cpu_kernels.products.product import Product, Result
+from compilebackend.cpu_kernels.products.product import Product, ResultType
 from compilebackend.passes import context
 from compilebackend.torch_private.fakes import real_tensors
 
@@ -48,7 +48,7 @@ def multiplier(dtype: torch.dtype) -> Multiplier:
 def _measure(onednn: bool) -> Multiplier:
     rows, depth, columns = TRIAL
     problem = Problem(rows, columns, depth, depth, 1, 1, depth, columns)
-    result = Result((rows, columns), (columns, 1), torch.float32)
+    result = ResultType((rows, columns), (columns, 1), torch.float32)
     own = Product("cb_trial", torch.float32, Tile.of(this_host()), problem, (result,)).built().load()
     with real_tensors(), torch.autocast("cpu", enabled=False):
         x, weight = (torch.ones(n, depth, dtype=torch.float32, device="cpu") for n in (rows, columns))

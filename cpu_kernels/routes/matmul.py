@@ -9,7 +9,7 @@ import torch
 
 from compilebackend.cpu_kernels.llvm.host import this_host
 from compilebackend.cpu_kernels.products.problem import BATCH_DIMS, MIN_COLUMNS, Batch, Problem, Tile
-from compilebackend.cpu_kernels.products.product import Product, Result
+from compilebackend.cpu_kernels.products.product import Product, ResultType
 from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
 from compilebackend.passes.freezing.arrange import panels_of
 from compilebackend.passes.ir import sizes
@@ -46,7 +46,7 @@ def run(
     strides: Sequence[Size],
 ) -> Array:
     """The sums, in float32."""
-    result = Result(tuple(shape), tuple(strides), torch.float32)
+    result = ResultType(tuple(shape), tuple(strides), torch.float32)
     product = Product(name, a.array.dtype, tile(), problem, (result,))
     return cx.call(product, product.arguments([a, b]), Meta(*result, cx.device))
 

@@ -117,7 +117,7 @@ def test_masked_halves_and_broadcasts_load_whole_vectors(cuda):
     )
     kernel = memory.run(loops.nest(memory.store(out, loops.coords, turned * memory.load(scale, a, c))))
     assert torch.equal(out, torch.cat([-x[..., 32:], x[..., :32]], -1) * scale[:, None])
-    assert all(load_bits(report) == {128} for report in compiles_everywhere(kernel))
+    assert {(*load_bits(report),) for report in compiles_everywhere(kernel)} == {(128,)}
 
 
 @pytest.mark.parametrize(("shape", "stride"), [((1, 70001), 70001), ((20, 4099), 4104)])

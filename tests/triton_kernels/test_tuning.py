@@ -88,7 +88,9 @@ def test_random_data_trips_no_range_check_and_the_tuned_kernel_keeps_it(cuda, mo
     clock(monkeypatch, last_is_fastest)
     table, ids = torch.randn(4, 256, device=cuda), torch.tensor([5, 8, 6, 7], device=cuda)
     (compiled,) = check(lambda table, ids: F.embedding(ids - 5, table), table, ids, options=TUNED)
-    assert memo.held["tuning"] and all(artifact.recipe.checks for artifact in compiled.artifacts.values())
+    assert memo.held["tuning"] and {bool(each.recipe.checks) for each in compiled.artifacts.values()} == {
+        True
+    }
 
 
 def test_without_memory_for_trials_the_default_plan_serves(cuda, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import randn
 
+from compilebackend import pipeline
 from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.cpu_kernels.routes.choice import Multiplier, _measure, fastest
 from compilebackend.passes import memo
@@ -113,3 +114,14 @@ def test_the_measurement_draws_no_random_number_and_is_skipped_in_deterministic_
     assert not memo.held["tuning"]
     assert library_choice.multiplier(torch.float32) in memo.held["tuning"].values()
     assert torch.equal(state, torch.get_rng_state())
+
+
+def test_only_the_build_stage_compiles_a_product_and_its_epilogue(monkeypatch):
+    scheduled, build = [], pipeline.build_routines
+    monkeypatch.setattr(
+        pipeline, "build_routines", lambda graph: scheduled.extend(graph.steps) or build(graph)
+    )
+    (built,) = products(check(lambda x, w: (x @ w).relu(), randn(8, 24), randn(24, 32), kernels=0, **CLOSE))
+    (call,) = scheduled
+    assert call.target.epilogue and not call.target.code
+    assert len(built.code) == 2 and built.epilogue is None

@@ -11,7 +11,7 @@ import torch
 from compilebackend.cpu_kernels.llvm.host import Host, object_code, this_host
 from compilebackend.cpu_kernels.products import routine
 from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem, Tile, blocking
-from compilebackend.cpu_kernels.products.product import Product, Result
+from compilebackend.cpu_kernels.products.product import Product, ResultType
 
 NATIVE = Tile.of(this_host())
 # LLVM splits wider vectors, so any host can check the tiles of AVX2, AVX-512 and NEON.
@@ -24,7 +24,7 @@ TILES = [
 def product(a, b, tile=NATIVE, **changes):
     rows, columns = a.shape[0], b.shape[1]
     problem = Problem(rows, columns, a.shape[1], *a.stride(), *b.stride(), columns)._replace(**changes)
-    result = Result((rows, columns), (columns, 1), torch.float32)
+    result = ResultType((rows, columns), (columns, 1), torch.float32)
     return Product("cb_matmul", a.dtype, tile, problem, (result,)).built()
 
 
