@@ -60,6 +60,8 @@ class Rewriter:
                 done[node] = self._map(node)
 
     def _map(self, node: Expr) -> Expr:
+        if not (node.children or self.mapping) and self.mask is None:  # a leaf, with nothing in it to map
+            return self.visit(node) if self.visit else node
         args = tuple([self.done[arg] for arg in node.args])
         indices = tuple([self.index(index) for index in node.indices])
         if self.mask is not None and node.op in ("read", "load"):

@@ -70,7 +70,8 @@ def test_a_decode_step_does_not_copy_its_cache(wrap, simulator):
     assert (counts.graph_replays, counts.triton_launches) == (1, 0)
     assert counts.aten_calls == {"copy_": 3}  # the position, the token and the result
     assert "copy_" not in counts.replayed_aten_calls
-    assert max(launch.stored for launch in counts.traffic) < cache.nbytes
+    assert counts.traffic or counts.replayed_aten_calls["index_copy_"]  # `graphed` replays no kernel of ours
+    assert all(launch.stored < cache.nbytes for launch in counts.traffic)
 
 
 def test_a_graphed_optimizer_step_matches_eager(meter):
