@@ -28,7 +28,7 @@ def _worst_size(statement, trace):
     """Of what a statement computes. Only matmuls and broadcasts of three operands multiply large sizes."""
     shapes = [trace.values[name].shape for name in statement.operands]
     if ".mT" in statement.code and len(shape := shapes[0]) > 1:
-        return math.prod(shape[:-2]) * shape[-2 if statement.code.endswith(".mT") else -1] ** 2
+        return math.prod(shape[:-2]) * shape[-1 if ".mT @" in statement.code else -2] ** 2
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return math.prod(map(max, columns)) if len(set(statement.operands)) > 2 else 0
 
