@@ -26,8 +26,9 @@ def _target(device: torch.device) -> Target | None:
         return None
     if device.type == "cpu":
         from compilebackend.cpu_kernels.plan import target as cpu
+        from compilebackend.cpu_kernels.routes.matmul import multiply
 
-        return cpu.target_for()
+        return dataclasses.replace(cpu.target_for(), multiply=multiply)
     from compilebackend.triton_kernels.plan import target as gpu
 
     return gpu.target_for(device)

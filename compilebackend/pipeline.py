@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch.fx import GraphModule
 
@@ -15,11 +15,14 @@ from compilebackend import devices
 from compilebackend.dump.folder import Dump
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import counters, log, report_internal_error, timed, warn_once
+from compilebackend.passes.ir.blocks import all_steps, with_bodies
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.libraries.routines import build_routines
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
+from compilebackend.passes.products.fuse import fuse_products
+from compilebackend.passes.products.route import route_products
 from compilebackend.passes.regions import Region, Role
 from compilebackend.passes.rewrites.order import rewrite_aten
 from compilebackend.passes.schedule.fuse import RefusedFusion
@@ -52,7 +55,7 @@ class Compiled:
 
     @property
     def kernels(self) -> list[Kernel]:
-        return [step for step in self.graph.steps if isinstance(step, Kernel)]
+        return [step for step in all_steps(self.graph) if isinstance(step, Kernel)]
 
     @property
     def fallbacks(self) -> list[Call]:
@@ -107,11 +110,15 @@ def lower_region(region: Region, settings: Settings, options: Options) -> Graph[
 
 
 def schedule_graph(stages: Graph[Stage], options: Options) -> tuple[Graph[Kernel], list[RefusedFusion]]:
-    return schedule(stages, options.target)  # type: ignore[arg-type]
+    targets: Any = options.target
+    stages, stored = fuse_products(stages, options)
+    stages = with_bodies(stages, lambda body: schedule(route_products(body, options), targets)[0])
+    graph, refusals = schedule(route_products(stages, options), targets)
+    return graph, stored + refusals
 
 
 def build_graph(graph: Graph[Kernel], settings: Settings) -> dict[Kernel, object]:
-    return devices.build((step for step in graph.steps if isinstance(step, Kernel)), settings)
+    return devices.build((step for step in all_steps(graph) if isinstance(step, Kernel)), settings)
 
 
 def plan_capture(graph: Graph[Kernel], region: Region, settings: Settings) -> Partition | None:

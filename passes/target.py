@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -22,6 +23,10 @@ class Target:
     split_length: Callable[[Nest], int | None]
     # `Nest.parts` for a nest that would also sum along its outer axes, or None if it should not.
     partial_groups: Callable[[Nest], int | None]
+    wide_bytes: int  # a product of this size is kept out of memory, if it dwarfs its operands
+    block_bytes: int  # and then this much of it exists at a time
+    # From a Builder and a Matmul: its sums by the device's own routine, or None for the library.
+    multiply: Callable[[Any, Any], Any] = lambda cx, matmul: None
     launch_instructions: int = 0  # the redundant work that is worth doing to save one kernel
     # Whether timing showed that a larger matmul is faster as a reduction, from its rows, columns, depth and
     # dtype, and whether the second operand is contiguous along the depth.

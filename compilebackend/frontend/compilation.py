@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compilebackend import pipeline
+from compilebackend import devices, pipeline
 from compilebackend.cache.disk import open_disk
 from compilebackend.frontend import direct, progress, recovery, streams
 from compilebackend.frontend.collector import full_collections_postponed
@@ -67,7 +67,9 @@ class Compilation:
             inference_compiler=functools.partial(self._compile, Role.INFERENCE),
             fw_compiler=functools.partial(self._compile, Role.FORWARD),
             bw_compiler=torch.compiler.disable(functools.partial(self._compile, Role.BACKWARD)),
-            partition_fn=functools.partial(rewrite_joint, fused_rng=self.settings.rng == "fused"),
+            partition_fn=functools.partial(
+                rewrite_joint, targets=devices.target, fused_rng=self.settings.rng == "fused"
+            ),
             decompositions=INTO_COPIES,
         )
 

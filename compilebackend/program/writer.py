@@ -10,6 +10,7 @@ import torch
 
 from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES
 from compilebackend.passes.ir import sizes
+from compilebackend.passes.ir.blocks import Blocks
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Origin
@@ -28,6 +29,7 @@ from compilebackend.passes.ir.steps import (
 from compilebackend.passes.regions import Unguarded
 from compilebackend.passes.rewrites.editing import starts_collective
 from compilebackend.program import runtime
+from compilebackend.program.blocks import BlockLoop
 from compilebackend.program.literals import Literals, sizes_of, tuple_of
 from compilebackend.program.memory import Statement, plan_memory
 from compilebackend.program.program import Loadable, Program
@@ -59,7 +61,7 @@ def addressed_storages(graph: Graph[Kernel]) -> set[Buffer]:
         else:
             arguments.append([step.args, step.kwargs])
             # A custom operator gets the strides that it was traced with, and a routine relies on them.
-            if not step.trusted or isinstance(step.target, Routine):
+            if not step.trusted or isinstance(step.target, (Routine, Blocks)):
                 # An effect's token passes for an empty tensor, and may be None.
                 laid_out = (each for each in step.reads if each not in graph.opaque and each.shape != (0,))
                 addressed.update(each.storage for each in laid_out)
@@ -261,6 +263,9 @@ class _Writer:
         )
 
     def _function(self, target: Any) -> str:
+        if isinstance(target, Blocks):
+            body = write_program(target.body, self.artifacts, Unguarded())
+            return self._loadable(target.name, BlockLoop(body, target.outputs, target.alarms))
         if isinstance(target, Routine):
             return self._loadable(target.name, target)
         if isinstance(target, HigherOrderOperator) and target.name() in CONTROL_FLOW:
@@ -285,7 +290,7 @@ class _Writer:
                 details = f"{custom!r}, {position}, {declared}, {self.literals.text(buffer.device)}"
                 self.lines.append(f"{self._name(buffer)} = conform({self._name(buffer)}, {details})")
             elif buffer in self.addressed and not (
-                isinstance(target, Routine) or target in _ALWAYS_CONTIGUOUS
+                isinstance(target, (Routine, Blocks)) or target in _ALWAYS_CONTIGUOUS
             ):
                 if call.reason:
                     self.lines.append(f"{self._name(buffer)} = plain({self._name(buffer)})")

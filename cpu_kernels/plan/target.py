@@ -24,6 +24,8 @@ COLUMN_CHUNK = 128  # rows: a strip of them, one vector wide, stays in the first
 SHARED_BYTES = 192  # rows that lie closer than this waste much of each cache line that they load
 INTERLEAVED_CHUNK = 512  # elements: the lines of such a row stay in cache for the next one
 GROUP_ROWS = 32  # the least for a group of partial sums, which is written and read once more
+WIDE_BYTES = 8 << 20  # a smaller product stays in the last cache
+BLOCK_BYTES = 2 << 20  # a few tensors of this size do, and each takes far longer than a call from Python
 MAX_GROUPS = 64
 MAX_GROUPED_WIDTH = 1 << 15  # elements: a row of partial sums has to stay in cache
 
@@ -38,6 +40,8 @@ def target_for() -> Target:
         inlines_matmul=_inlines_matmul,
         split_length=_split_length,
         partial_groups=_partial_groups,
+        wide_bytes=WIDE_BYTES,
+        block_bytes=BLOCK_BYTES,
     )
 
 

@@ -12,20 +12,17 @@ from typing import Any
 import torch
 
 from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
-from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, multiply, tile
+from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, tile
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
+from compilebackend.passes.ir.products import Shape
 from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, apply, where
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops.reductions import exponentials
 from compilebackend.passes.lowering.registry import require
-
-# The library never holds all the scores, so it takes over where they would rival a layer's other activations.
-MAX_SCORES_PER_FEATURE = 4
-MAX_SCORE_BYTES = 8 << 20
 
 
 def _split(x: Array, key_heads: int) -> Array:
@@ -54,32 +51,30 @@ class _Attention:
     ) -> None:
         shapes: Any = q.shape, k.shape, v.shape
         require(
-            all(len(shape) == 4 and all(type(n) is int and n for n in shape) for shape in shapes),
-            "unknown sizes",
+            all(len(shape) == 4 and all(sizes.known_le(1, n) for n in shape) for shape in shapes),
+            "no elements",
         )
         (batch, heads, tokens, features), (_, key_heads, keys, _), _ = shapes
+        require(k.shape == v.shape == (batch, key_heads, keys, features), "keys or values of other sizes")
+        require(sizes.exact_div(heads, key_heads) is not None, "heads that may not divide")
+        growing = [isinstance(n, sizes.Poly) for n in (tokens, keys)]
+        quadratic = Shape.of([batch, heads, tokens, keys, features], sizes.hint).is_quadratic
+        require(quadratic or not all(growing), "scores that may outgrow memory")
+        require(q.dtype == k.dtype == v.dtype and dropout == 0, "arguments that eager refuses")
         require(
-            k.shape == v.shape == (batch, key_heads, keys, features) and heads % key_heads == 0, "odd shapes"
+            sizes.hint(tokens) >= MIN_ROWS and min(map(sizes.hint, (keys, features))) >= tile().columns // 2,
+            "too few",
         )
-        require(
-            q.dtype == k.dtype == v.dtype == torch.float32 and (mask is None or mask.dtype == q.dtype),
-            "not float32",
-        )
-        require(
-            dropout == 0 and tokens >= MIN_ROWS and min(keys, features) >= tile().columns // 2,
-            "dropout, or too small",
-        )
-        score_bytes = 4 * batch * heads * tokens * keys
-        require(keys <= MAX_SCORES_PER_FEATURE * features and score_bytes <= MAX_SCORE_BYTES, "many scores")
-        require(multiplier(q.dtype) is Multiplier.OWN, "a library is faster")
+        require(multiplier(q.dtype) is Multiplier.OWN, "the library multiplies faster")
         self.cx, self.key_heads, self.causal = cx, key_heads, causal
         self.q = _split(q, key_heads)
         self.k, self.v = (_split(x, key_heads).expand([*self.q.shape[:3], keys, features]) for x in (k, v))
         self.mask = mask and _split(mask.expand([batch, heads, tokens, keys]), key_heads)
-        self.scale = cx.value(features**-0.5 if scale is None else scale, q.dtype)
+        usual = features**-0.5 if isinstance(features, int) else apply("rsqrt", cx.value(features, q.dtype))
+        self.scale = cx.value(usual if scale is None else scale, q.dtype)
 
     def scores(self) -> Array:
-        products = multiply(self.cx, self.q, _swapped(self.k))
+        products = self.cx.matmul(self.q, _swapped(self.k), torch.float32)
 
         def score(at: list[Index]) -> Expr:
             value = products.at(at) * self.scale
@@ -88,11 +83,11 @@ class _Attention:
 
         return self.like(products, score)
 
-    def like(self, x: Array, body: Any) -> Array:
-        return self.cx.compute(x.shape, x.dtype, body)
+    def like(self, x: Array, body: Any, dtype: torch.dtype | None = None) -> Array:
+        return self.cx.compute(x.shape, dtype or x.dtype, body)
 
     def weighted(self, weights: Array, x: Array) -> Array:
-        return multiply(self.cx, weights, x, _by_token([*weights.shape[:4], x.shape[4]]))
+        return self.cx.matmul(weights, x, torch.float32, _by_token([*weights.shape[:4], x.shape[4]]))
 
 
 def attention(cx: Builder, *args: Any) -> list[Array]:
@@ -103,7 +98,9 @@ def attention(cx: Builder, *args: Any) -> list[Array]:
     divisor = work.like(total, lambda at: where(total.at(at).eq(0), 1, total.at(at)))
     scales = work.like(total, lambda at: where(peak.at(at).eq(math.inf), math.nan, 1 / divisor.at(at)))
     weights = work.like(
-        scores, lambda at: apply("exp", scores.at(at) - softmax_shift(peak.at(at))) * scales.at(at)
+        scores,
+        lambda at: apply("exp", scores.at(at) - softmax_shift(peak.at(at))) * scales.at(at),
+        work.q.dtype,
     )
     logsumexp = work.like(total, lambda at: softmax_shift(peak.at(at)) + apply("log", divisor.at(at)))
     return [_merged(work.weighted(weights, work.v)), logsumexp]
@@ -116,10 +113,14 @@ def attention_backward(
     grad, out, logsumexp = (_split(x, work.key_heads) for x in (grad, out, logsumexp))
     scores = work.scores()
     weights = work.like(scores, lambda at: apply("exp", scores.at(at) - logsumexp.at(at[:4])))
-    of_v = work.weighted(_swapped(weights), grad)
+    of_v = work.weighted(
+        _swapped(work.like(weights, weights.at, q.dtype) if q.dtype != weights.dtype else weights), grad
+    )
     mean = cx.sum(out.shape, [4], lambda at: grad.at(at) * out.at(at))
-    of_weights = multiply(cx, grad, _swapped(work.v))
-    of_scores = work.like(scores, lambda at: weights.at(at) * (of_weights.at(at) - mean.at(at)) * work.scale)
+    of_weights = cx.matmul(grad, _swapped(work.v), torch.float32)
+    of_scores = work.like(
+        scores, lambda at: weights.at(at) * (of_weights.at(at) - mean.at(at)) * work.scale, q.dtype
+    )
     of_q, of_k = work.weighted(of_scores, work.k), work.weighted(_swapped(of_scores), work.q)
     shared = (x if x.shape[2] == 1 else cx.sum(x.shape, [2], x.at) for x in (of_k, of_v))
     return [_merged(x) for x in (of_q, *shared)]

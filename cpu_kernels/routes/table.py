@@ -1,19 +1,15 @@
-"""The CPU's own routes for matmul, convolution and attention. What one declines goes to ATen's."""
+"""The CPU's own routes for convolution and attention. What one declines goes to ATen's."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
 
-from compilebackend.cpu_kernels.routes import attention, convolution, matmul
+from compilebackend.cpu_kernels.routes import attention, convolution
 from compilebackend.passes.lowering.registry import Lowering, overloads
 from compilebackend.torch_private.operators import OpOverload
 
 _ROUTES: dict[str, Lowering] = {
-    "mm": matmul.matmul,
-    "bmm": matmul.matmul,
-    "addmm": matmul.addmm,
-    "baddbmm": matmul.addmm,
     "convolution": convolution.convolution,
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.attention,

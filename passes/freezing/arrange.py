@@ -38,12 +38,12 @@ def unpack(cx: Builder, packed: Array, shape: Sequence[int]) -> Array:
     panels, blocks, taps, channels, width = packed.shape
     rows = packed.permute([0, 4, 1, 3, 2]).reshape([panels * width, blocks * channels * taps])
     weight = cx.copy(rows.narrow(0, 0, shape[0]).reshape(shape))
-    cx.memo["panels", weight] = packed
+    cx.graph.packed[weight] = packed
     return weight
 
 
 def panels_of(cx: Builder, weight: Array) -> Array | None:
-    return cx.memo.get(("panels", weight))
+    return cx.graph.packed.get(weight)
 
 
 def arrange_weights(graph: Graph, known: Container[Node], panels: Callable[[Layer], Panels | None]) -> None:

@@ -13,6 +13,7 @@ from compilebackend.passes.ir.sizes import Poly, Size, exact_div, known_le, know
 
 # Sets of variables are bit masks: even bits are outer variables and odd bits are inner ones.
 INNER = int("10" * 128, 2)
+FIRST_BOUND_SLOT = 100
 Bounds = tuple[Size, Size] | None  # both ends included
 
 _serial = itertools.count()
@@ -35,6 +36,8 @@ class Var(Interned):
         return ZERO if self.extent == 1 else Index(((self, 1),), 0)
 
     def __repr__(self) -> str:
+        if self.slot >= FIRST_BOUND_SLOT:
+            return f"k{self.slot - FIRST_BOUND_SLOT}"
         return f"{'r' if self.inner else 'i'}{self.slot}"
 
 
@@ -215,6 +218,11 @@ def weighted_sum(parts: Iterable[tuple[Index, Size]], offset: Size = 0) -> Index
 
 def axes(shape: Sequence[Size], inner: bool = False) -> tuple[Var, ...]:
     return tuple(Var(slot, extent, inner) for slot, extent in enumerate(shape))
+
+
+def bound_axes(shape: Sequence[Size]) -> tuple[Var, ...]:
+    """Variables for a value to bind, which no loop of a stage or a nest can clash with."""
+    return tuple(Var(FIRST_BOUND_SLOT + at, extent, False) for at, extent in enumerate(shape))
 
 
 def _separate(index: Index, by: Size) -> tuple[Index, Index]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from compilebackend.passes.ir import sizes
+from compilebackend.passes.ir.blocks import body_of
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Atom, Div, Index, Indirect, Mod
 from compilebackend.passes.ir.nests import Nest
@@ -40,6 +42,8 @@ def step_text(step: Stage | Nest | Kernel | Call) -> str:
     if isinstance(step, Call):
         results = ", ".join(map(_declared, [*leaves(step.results), *step.writes])) or "_"
         call = f"{results} = {step.origin.operator}({_names(step.reads)})"
+        if body := body_of(step):
+            return f"{call}, in blocks:\n{textwrap.indent(graph_text(body).rstrip(), '    ')}"
         return f"{call}  {comment(step.reason)}" if step.reason else call
     if isinstance(step, Stage):
         return f"{_declared(step.buffer)}\n{_Loops().stage(step)}"
@@ -102,6 +106,9 @@ class _Loops:
             elif value.op == "reduce":
                 reducer, which = value.attr
                 words.append(f"{reducer}.{which}" if which else reducer)
+            elif value.op == "dot":
+                words += [f"{var} < {self._size(var.extent)}" for var in value.attr.over]
+                words.append(short_name(value.attr.dtype))
             elif value.attr is not None:
                 words.append(self._scalars.get(value) or str(value.attr))
             names[value] = f"v{len(names)}"

@@ -16,7 +16,7 @@ from compilebackend.passes.ir.index import Index, Var
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Size
-from compilebackend.passes.ir.values import TRUE, Expr
+from compilebackend.passes.ir.values import TRUE, Expr, postorder
 
 Work = TypeVar("Work")
 
@@ -43,6 +43,18 @@ class Stage:
     def roots(self) -> list[Expr]:
         indirect = [value for coord in self.coords for value in coord.values]
         return [self.value, *indirect, *([] if self.mask is None else [self.mask])]
+
+    @property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(value.buffer for value in postorder(self.roots) if value.op == "read"))
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [self.buffer]
+
+    @property
+    def variables(self) -> list[str]:
+        return [value.attr for value in postorder(self.roots) if value.op == "scalar"]
 
     def rewritten(self, rewriter: Rewriter) -> Stage:
         coords, value = tuple(map(rewriter.index, self.coords)), rewriter(self.value)
@@ -154,6 +166,8 @@ class Graph(Generic[Work]):
     apart: set[Buffer]  # these are never inlined, though fusion may still keep them out of memory
     opaque: set[Buffer]  # tensors that kernels cannot read: complex, sparse and the like
     expendable: set[Buffer] = dataclasses.field(default_factory=set)  # inputs that the caller lets go of
+    eager_strides: dict[Buffer, tuple[Size, ...]] = dataclasses.field(default_factory=dict)
+    packed: dict[Array, Array] = dataclasses.field(default_factory=dict)  # frozen weights, as panels
     sources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what each FX node was lowered to
     replaced: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)  # by the passes so far
 

@@ -6,12 +6,12 @@ import enum
 import math
 import struct
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import INNER, Index, Indirect, as_index
+from compilebackend.passes.ir.index import INNER, Index, Indirect, Var, as_index
 from compilebackend.passes.ir.interning import Interned
 from compilebackend.passes.ir.ops import OPS
 from compilebackend.passes.ir.sizes import Poly, Size, known_le
@@ -44,6 +44,11 @@ class Fault(enum.IntEnum):
         }[self]
 
 
+class Contraction(NamedTuple):
+    over: tuple[Var, ...]
+    dtype: torch.dtype  # the operands are values of it, though widened; tensor cores multiply them as such
+
+
 def _binary(op: str, swap: bool = False) -> Callable[[Expr, Any], Expr]:
     return (lambda a, b: apply(op, b, a)) if swap else (lambda a, b: apply(op, a, b))
 
@@ -64,10 +69,11 @@ class Expr(Interned):
     round     x               a narrow float dtype: x rounded to it, as float32
     check     x, ok           a Fault, raised where `ok` is false; the value is x
     reduce    *state          (reducer, which part of its result), over all the nest's inner axes
+    dot       a, b            a Contraction: the sum of a * b over axes that it binds itself
     scan      x               "sum", "prod", "max" or "min", inclusive, along the nest's one inner axis
     """
 
-    __slots__ = ("args", "attr", "children", "depth", "dtype", "free", "indices", "op")
+    __slots__ = ("args", "attr", "children", "depth", "dtype", "free", "has_dot", "indices", "op")
 
     def _fill(self, op: str, dtype: torch.dtype, args: tuple[Expr, ...], attr: Any) -> None:  # type: ignore[override]
         self.op, self.dtype, self.args, self.attr = op, dtype, args, attr
@@ -77,12 +83,15 @@ class Expr(Interned):
         elif op in ("read", "load"):
             self.indices = attr[1] if op == "read" else (attr[1],)
         self.children: tuple[Expr, ...] = args
-        free = depth = 0
+        free, depth, self.has_dot = 0, 0, op == "dot"
         for index in self.indices:
             self.children += index.values
             free |= index.free
         for child in self.children:
             free, depth = free | child.free, max(depth, child.depth)
+            self.has_dot |= child.has_dot
+        if op == "dot":
+            free &= ~sum(var.free for var in attr.over)
         self.free: int = free & ~INNER if op == "reduce" else free | 2 if op == "scan" else free
         self.depth: int = depth + (op == "reduce")  # passes over the inner axes that must come first
 
@@ -303,6 +312,10 @@ def check(value: Expr, ok: Expr, fault: Fault) -> Expr:
 
 def reduce(reducer: str, state: Sequence[Expr], which: int = 0) -> Expr:
     return Expr("reduce", state[which].dtype, tuple(state), (reducer, which))
+
+
+def dot(a: Expr, b: Expr, over: Sequence[Var], dtype: torch.dtype) -> Expr:
+    return Expr("dot", a.dtype, (a, b), Contraction(tuple(over), dtype))
 
 
 def scan(reducer: str, value: Expr) -> Expr:

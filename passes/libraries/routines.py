@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 
+from compilebackend.passes.ir.blocks import with_bodies
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
@@ -24,7 +25,7 @@ class Absorbing(Routine):
 
 def build_routines(graph: Graph[Kernel]) -> Graph[Kernel]:
     """For the build stage: this is where their code is compiled."""
-    steps = list(graph.steps)
+    steps = list(with_bodies(graph, build_routines).steps)
     for at, step in enumerate(steps):
         if isinstance(step, Call) and isinstance(step.target, Routine):
             steps[at] = dataclasses.replace(step, target=step.target.built())

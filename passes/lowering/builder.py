@@ -14,7 +14,7 @@ import torch
 from compilebackend.passes.ir import reducers, sizes, values
 from compilebackend.passes.ir.arrays import Array, identity, replaced
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import Index, Var, as_index, axes
+from compilebackend.passes.ir.index import Index, Var, as_index, axes, bound_axes
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Poly, Size
@@ -49,11 +49,11 @@ class Options:
 
 
 class Builder:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, graph: Graph[Stage] | None = None) -> None:
         self.options, self.symbols = options, Symbols()
-        self.graph: Graph[Stage] = Graph([], [], {}, [], [], set(), set(), set(), set())
+        self.graph: Graph[Stage] = graph or Graph([], [], {}, [], [], set(), set(), set(), set())
         self.producers: dict[Buffer, Stage] = {}
-        self.eager_strides: dict[Buffer, tuple[Size, ...]] = {}
+        self.eager_strides = self.graph.eager_strides
         self.opaque = self.graph.opaque
         self.foreign: set[Buffer] = set()  # results of calls that may begin anywhere in their storage
         self.memo: dict[Any, Any] = {}  # for lowerings that share work between operators
@@ -70,6 +70,20 @@ class Builder:
         self.decomposing = False
         self.exact = False  # its results feed a decision: see rewrites/aten/decisions.py
         self.in_place = False  # the first argument is dead, and would be overwritten with the result
+
+    @staticmethod
+    def continuing(graph: Graph[Stage], options: Options) -> Builder:
+        """For a pass that builds the graph again, from steps that it makes or passes to `replay`."""
+        return Builder(
+            options, dataclasses.replace(graph, steps=[], stored={*graph.stored}, flexible={*graph.flexible})
+        )
+
+    def replay(self, step: Stage | Call) -> None:
+        self._versions.update((buffer.memory, buffer.version) for buffer in step.writes)
+        if isinstance(step, Stage):
+            self.add(step)
+        else:
+            self.graph.steps.append(step)
 
     @property
     def out(self) -> Meta:
@@ -184,6 +198,25 @@ class Builder:
 
     def sum(self, shape: Sequence[Size], dims: Iterable[int], body: Body) -> Array:
         return self.reduce("sum", shape, dims, body)[0]
+
+    def matmul(
+        self,
+        a: Array,
+        b: Array,
+        dtype: torch.dtype,
+        strides: Sequence[Size] | None = None,
+        bias: Array | None = None,
+    ) -> Array:
+        """Of matrices with the same batch dimensions. A later pass decides what computes it."""
+        shape, (depth,) = (*a.shape[:-1], b.shape[-1]), bound_axes(a.shape[-1:])
+        *batch, row, column = at = identity(shape)
+        value = values.dot(
+            a.at([*batch, row, depth.index]), b.at([*batch, depth.index, column]), [depth], a.dtype
+        )
+        buffer = self.buffer(shape, dtype, strides or sizes.dense_strides(shape))
+        return self.add(
+            Stage(buffer, axes(shape), (), at, value + bias.at(at) if bias else value, (self.origin,))
+        )
 
     def scan(self, reducer: str, shape: Sequence[Size], dim: int, dtype: torch.dtype, body: Body) -> Array:
         if not shape or shape[dim] in (0, 1):

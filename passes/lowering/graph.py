@@ -131,7 +131,7 @@ def _sums(step: Stage | Call) -> bool:
     if isinstance(step, Call):
         return not step.ordered and bool(step.produces)
     orderless = step.value.op == "reduce" and step.value.attr[0] in ("max", "min", "argmax", "argmin")
-    return bool(step.inner) and not orderless
+    return step.value.has_dot or (bool(step.inner) and not orderless)
 
 
 def _operator(cx: Builder, node: Node, lowered: Any) -> Any:

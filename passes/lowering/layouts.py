@@ -150,13 +150,25 @@ def readable(
     return Strided(_copy(cx, array, strides), tuple(strides))
 
 
+def matrix(cx: Builder, x: Array) -> Strided:
+    """As BLAS takes it: by rows or by columns."""
+
+    def by_rows_or_columns(strides: Sequence[Size]) -> bool:
+        (rows, columns), (row_step, column_step) = x.shape[-2:], strides[-2:]
+        by_rows = column_step == 1 and sizes.known_le(columns, row_step)
+        return by_rows or (row_step == 1 and sizes.known_le(rows, column_step))
+
+    return readable(cx, x, sizes.dense_strides(x.shape), by_rows_or_columns, natural=True)
+
+
 def _can_stand_in(cx: Builder, source: Array) -> bool:
     """For its copy: it is a library's result, hardly larger, that the caller cannot reach."""
     buffer = source.buffer
     if buffer.bytes_hint > MAX_STAND_IN_GROWTH * sizes.hint(source.numel) * source.dtype.itemsize:
         return False
     calls = (step for step in cx.graph.steps if isinstance(step, Call) and step.trusted and not step.reason)
-    made = buffer not in cx.producers and any(buffer is call.results for call in calls)
+    stage = cx.producers.get(buffer)
+    made = stage.value.has_dot if stage else any(buffer is call.results for call in calls)
     return made and all(buffer is not each.memory for each in cx.graph.returned)
 
 

@@ -11,7 +11,6 @@ from compilebackend.passes.rewrites.aten.decisions import mark_across, mark_deci
 from compilebackend.passes.rewrites.aten.fused_random import fuse_random
 from compilebackend.passes.rewrites.aten.overwrites import mark_dead_operands, mark_updates_in_place
 from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
-from compilebackend.passes.rewrites.dynamo.attention import recognise_attention
 from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments
 from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
 from compilebackend.passes.rewrites.joint.cross_entropy import recompute_log_probabilities
@@ -24,7 +23,9 @@ from compilebackend.passes.rewrites.joint.saved_copies import (
 )
 from compilebackend.passes.rewrites.joint.saving import save_less
 from compilebackend.passes.rewrites.joint.tied_embedding import add_rows_directly
+from compilebackend.passes.rewrites.joint.wide_products import recompute_wide_products
 from compilebackend.passes.rewrites.tracing.effects import forget_checkpoints, keep_effects
+from compilebackend.passes.target import Targets
 
 
 def rewrite_received(module: GraphModule) -> bool:
@@ -36,7 +37,6 @@ def rewrite_received(module: GraphModule) -> bool:
 
 def rewrite_dynamo(module: GraphModule) -> None:
     """Dynamo's graph, before autograd derives a backward from it."""
-    recognise_attention(module)
     spell_out_associative_scans(module)
 
 
@@ -47,7 +47,7 @@ def rewrite_traced(module: GraphModule) -> None:
 
 
 def rewrite_joint(
-    joint: GraphModule, inputs: Any, *, fused_rng: bool = False, **details: Any
+    joint: GraphModule, inputs: Any, *, targets: Targets, fused_rng: bool = False, **details: Any
 ) -> tuple[GraphModule, GraphModule]:
     """The forward and the backward as one graph. This is AOTAutograd's `partition_fn`."""
     graph, outputs = joint.graph, details["num_fwd_outputs"]
@@ -59,6 +59,7 @@ def rewrite_joint(
     recompute_log_probabilities(graph, exposure(graph, protected))
     add_rows_directly(graph)
     save_less(graph)
+    recompute_wide_products(graph, targets)  # after the loss, whose statistics it saves
     forbid_second_draws(graph)
     forward, backward = partition(joint, inputs, protected, details)
     mark_across(forward.graph, backward.graph)

@@ -64,6 +64,11 @@ def inline(graph: Graph[Stage], targets: Targets) -> Graph[Stage]:
             if value.op == "read":
                 uses[value.buffer].append(_Use(position, step, value))  # type: ignore[arg-type]
 
+    # What computes a product decides how to get its operands.
+    dots = (
+        value for stage, parts in own.items() if stage.value.has_dot for value in parts if value.op == "dot"
+    )
+    operands = {read.buffer for dot in dots for read in dot.args}
     inlined: dict[Buffer, _Expanded] = {}
     reduced: set[Buffer] = set()
     steps: list[Stage | Call] = []
@@ -74,6 +79,9 @@ def inline(graph: Graph[Stage], targets: Targets) -> Graph[Stage]:
             continue
         expanded = _expand(step, own[step], inlined, widened, written_at)
         expanded.stage = without_one_hot_sum(expanded.stage)
+        if step.value.has_dot or step.buffer in operands:
+            steps.append(expanded.stage)
+            continue
         stored = step.buffer in graph.stored
         eligible = step.defines and not expanded.stage.inner and step.buffer not in graph.apart
         eligible = eligible and not _joins_reductions(expanded.stage, uses[step.buffer], reduced)

@@ -19,6 +19,9 @@ class Refusal(enum.Enum):
     SIZE = "the kernel would be too large"
     SPLIT = "the reduction has too few rows to fill the device, so it is split"
     REPEAT = "too much work would be repeated"
+    WHOLE = "the second needs all of the product at once"
+    KEPT = "a result as large as the product is returned, saved for the backward or handed to ATen"
+    CROSSED = "what follows the product crosses both its rows and its columns"
 
 
 class Refused(Exception):

@@ -30,6 +30,7 @@ INLINE_MATMUL_PRODUCTS = 1 << 21  # about a microsecond without tensor cores
 LARGE_ELEMENTS = 1 << 20  # a kernel of this size has to fill the GPU
 SERIAL_ELEMENTS = 1 << 15  # one program streams this many in about the time of another launch
 SPLIT_WAVES = 4  # programs per multiprocessor after a split: enough loads in flight to cover latency
+WIDE_BYTES, BLOCK_BYTES = 512 << 20, 128 << 20  # a block this large keeps the GPU busy for many launches
 MIN_CHUNK = 128  # elements: a chunk's result costs 8 bytes to write and read, which is then a few percent
 GROUP_ROWS = 16  # the least for a group of partial sums, which cost 8 bytes a column
 
@@ -49,6 +50,8 @@ def _target(gpu: Gpu) -> Target:
         inlines_matmul=_inlines_matmul,
         split_length=functools.partial(_split_length, gpu),
         partial_groups=functools.partial(_partial_groups, gpu),
+        wide_bytes=WIDE_BYTES,
+        block_bytes=BLOCK_BYTES,
         launch_instructions=LAUNCH_INSTRUCTIONS,
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compilebackend.passes.ir.blocks import Blocks, all_steps
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.sizes import hint, product
@@ -25,7 +26,7 @@ def describe_graph(compiled: Compiled, target: str | None) -> Graph:
     codes: dict[tuple[str, str, torch.device], tuple[str, Binary | None]] = {}
     makers: dict[Any, list[int]] = {}  # by storage, or by the name of a variable
     steps = []
-    for position, step in enumerate(compiled.graph.steps):
+    for position, step in enumerate(all_steps(compiled.graph)):
         if isinstance(step, Kernel):
             if (key := (step.name, step.text, step.device)) not in codes:
                 codes[key] = _code(step, compiled, target)
@@ -85,4 +86,5 @@ def _call(call: Call) -> Step:
     name = call.origin.operator.removesuffix(".default").removeprefix("python.")
     device = max(map(str, call.devices), default="cpu")
     name, code = (call.target.name, call.target.source) if isinstance(call.target, Routine) else (name, "")
+    name = call.target.name if isinstance(call.target, Blocks) else name
     return Step(kind, name, device, *_origins(call), size, call.reason, code=code)

@@ -45,27 +45,12 @@ def is_by_depth(b: Array) -> bool:
     return (layout := b.layout()) is not None and layout[0][-2] == 1
 
 
-def matrix(cx: Builder, x: Array) -> Strided:
-    """As BLAS takes it: by rows or by columns."""
-
-    def by_rows_or_columns(strides: Sequence[Size]) -> bool:
-        (rows, columns), (row_step, column_step) = x.shape[-2:], strides[-2:]
-        by_rows = column_step == 1 and sizes.known_le(columns, row_step)
-        return by_rows or (row_step == 1 and sizes.known_le(rows, column_step))
-
-    return readable(cx, x, sizes.dense_strides(x.shape), by_rows_or_columns, natural=True)
-
-
-def dense_result(shape: Sequence[Size], like: Meta) -> Meta:
-    return Meta(tuple(shape), sizes.dense_strides(shape), like.dtype, like.device)
-
-
 def with_addend(cx: Builder, product: Array, addend: Array | None, beta: Any, alpha: Any) -> Array:
     dtype = cx.out.dtype
     # With an `alpha` of 0, some of the library's kernels read neither matrix, and so never meet a NaN.
     known = all(isinstance(factor, (int, float)) for factor in (alpha, beta))
     require(known and 0 < abs(alpha) < math.inf, "a factor that may be zero or infinite")
-    fused = product.dtype != torch.float16 or product.buffer in cx.producers
+    fused = product.dtype != torch.float16
     require(alpha == 1 or fused, "a float16 product, which may overflow until it is scaled")
 
     def element(at: list[Index]) -> Expr:
@@ -85,19 +70,16 @@ def as_reduction(cx: Builder, a: Array, b: Array) -> Array:
     return cx.sum([*shape, a.shape[-1]], [len(shape)], term).reshape(shape)
 
 
-def _product(cx: Builder, a: Array, b: Array) -> Array:
-    if is_small(cx, a, b):
-        return as_reduction(cx, a, b)
+def _product(cx: Builder, a: Array, b: Array, bias: Array | None = None) -> Array:
     rows, columns = a.shape[-2], b.shape[-1]
     if any(extra := plan_padding(cx, a, b)):
         a, b = padded(cx, a, extra.rows, extra.depth), padded(cx, b, extra.depth, extra.columns)
-        return _by_library(cx, a, b).narrow(0, 0, rows).narrow(1, 0, columns)
-    return _by_library(cx, a, b)
-
-
-def _by_library(cx: Builder, a: Array, b: Array) -> Array:
-    op, shape = aten.mm.default if a.rank == 2 else aten.bmm.default, [*a.shape[:-1], b.shape[-1]]
-    return cx.call(op, (matrix(cx, a), matrix(cx, b)), dense_result(shape, cx.out))
+        result = cx.matmul(a, b, a.dtype).narrow(0, 0, rows).narrow(1, 0, columns)
+    elif is_small(cx, a, b):
+        result = as_reduction(cx, a, b)
+    else:
+        return cx.matmul(a, b, a.dtype, bias=bias)
+    return with_addend(cx, result, bias, 1, 1) if bias else result
 
 
 @lowers("mm.default bmm.default")
@@ -109,12 +91,8 @@ def matmul(cx: Builder, a: Array, b: Array) -> Array:
 @lowers("addmm.default baddbmm.default")
 def addmm(cx: Builder, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
     require(addend.dtype == a.dtype, "operands of dtypes that eager refuses")
-    is_bias = a.rank == 2 and addend.rank == 1 and (beta, alpha) == (1, 1)
-    if is_bias and not is_small(cx, a, b) and not any(plan_padding(cx, a, b)):
-        bias = readable(cx, addend, [1])  # the library adds it on the way out
-        return cx.call(
-            aten.addmm.default, (bias, matrix(cx, a), matrix(cx, b)), dense_result(cx.out.shape, cx.out)
-        )
+    if a.rank == 2 and addend.rank == 1 and (beta, alpha) == (1, 1) and a.dtype == b.dtype != torch.bool:
+        return _product(cx, a, b, addend)
     return with_addend(cx, matmul(cx, a, b), addend, beta, alpha)
 
 

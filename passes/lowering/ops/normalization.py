@@ -17,7 +17,7 @@ from compilebackend.passes.lowering.builder import Body, Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.reductions import count_of, dims_of, exponentials, moments
 from compilebackend.passes.lowering.registry import lowers, require
-from compilebackend.passes.rewrites.joint import cross_entropy  # noqa: F401  defines the cb:: operators
+from compilebackend.passes.rewrites.joint import cross_entropy, wide_products  # noqa: F401  these define the cb:: operators
 
 Optional = Array | None
 
@@ -26,16 +26,25 @@ def _like(cx: Builder, like: Array, body: Body) -> Array:
     return cx.compute(like.shape, compute_dtype(like.dtype), body)
 
 
-@lowers("_softmax")
-def softmax(cx: Builder, x: Array, dim: int, widen: bool, masked_rows: float = math.nan) -> Array:
+@lowers("cb::softmax_statistics")
+def softmax_statistics(cx: Builder, x: Array, dim: int, masked_rows: float = math.nan) -> list[Array]:
     peak, total = exponentials(cx, x, dims_of(x, dim))
 
     def scale(at: list[Index]) -> Expr:
         undefined = where(peak.at(at) < 0, cx.value(masked_rows, total.dtype), math.nan)
         return where(f.isinf(peak.at(at)), undefined, 1 / total.at(at))
 
-    scales = _like(cx, total, scale)
+    return [peak, _like(cx, total, scale)]
+
+
+@lowers("cb::softmax_from")
+def softmax_from(cx: Builder, x: Array, peak: Array, scales: Array) -> Array:
     return cx.result(lambda at: f.exp(x.at(at) - softmax_shift(peak.at(at))) * scales.at(at))
+
+
+@lowers("_softmax")
+def softmax(cx: Builder, x: Array, dim: int, widen: bool, masked_rows: float = math.nan) -> Array:
+    return softmax_from(cx, x, *softmax_statistics(cx, x, dim, masked_rows))
 
 
 @lowers("_safe_softmax")

@@ -9,7 +9,7 @@ import torch
 
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array, replaced
-from compilebackend.passes.ir.index import Index, flatten
+from compilebackend.passes.ir.index import ZERO, Index, flatten
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, Fault, where
 from compilebackend.passes.lowering.builder import Body, Builder
@@ -125,6 +125,19 @@ def _along(
         coord, ok = checked(index.at(at), x.shape[dim], wraps)
         return replaced(at, dim, coord), value(at), ok
 
+    def element(at: list[Index]) -> Expr:
+        coords, term, _ = write(replaced(at, dim, ZERO))
+        return x.at(at) + where(values.index_value(at[dim]).eq(values.index_value(coords[dim])), term, 0)
+
+    # One term for each row of zeros, as in the gradient of a `gather`, needs no memory.
+    blank = x.buffer in cx.producers and cx.producers[x.buffer].value.attr == "0.0" and not x.buffer.version
+    if (
+        mode == "add"
+        and blank
+        and list(index.shape) == replaced(x.shape, dim, 1)
+        and sizes.known_le(1, x.shape[dim])
+    ):
+        return cx.compute(x.shape, x.dtype, element)
     return _scattered(cx, x, index.shape, mode, write)
 
 

@@ -43,7 +43,7 @@ class Exactness(enum.Enum):
 def mark_decisive(graph: Graph, repeated: Collection[str] = ()) -> None:
     """Extends the marks that are there. `repeated` names the nodes that the other pass computes too."""
     for node in reversed(graph.nodes):
-        sources = _decided_by(node)
+        sources = decided_by(node)
         if "exact" in node.meta and node.name in repeated:
             node.meta["exact"] = Exactness.REPEATED
         if "exact" in node.meta and (node.name in repeated or name_of(node.target) not in _PRODUCTS):
@@ -68,7 +68,7 @@ def _is_float(node: Node) -> bool:
     return any(isinstance(each, torch.Tensor) and each.is_floating_point() for each in fakes)
 
 
-def _decided_by(node: Node) -> list[Node]:
+def decided_by(node: Node) -> list[Node]:
     """The operands in which the node's result jumps."""
     name = name_of(node.target)
     if name in _KINKS:

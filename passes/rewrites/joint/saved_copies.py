@@ -9,7 +9,6 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compilebackend.passes.rewrites.dynamo import fused_attention  # noqa: F401  defines the cb:: operators
 from compilebackend.passes.rewrites.editing import Before, aliases, base_of, calls, is_view
 from compilebackend.torch_private.tensors import storage_id
 from compilebackend.torch_private.trees import tree_leaves
@@ -42,7 +41,7 @@ def read_by_eager(joint: Graph, first_gradient: int) -> set[int | None]:
         tag = node.meta.get("partitioner_tag", "forward" if node in in_forward or node.op == "output" else "")
         if "forward" in tag and node.op != "output":
             in_forward.update(node.all_input_nodes)
-        reads = "forward" not in tag and node.target is not torch.ops.cb.attention_backward.default
+        reads = "forward" not in tag
         if reads or node.meta.get("recompute") in _CHECKPOINTED or node.target is aten.as_strided.default:
             found.update(map(memory, node.all_input_nodes))
     return found

@@ -2,9 +2,10 @@ import pytest
 
 from compilebackend.cpu_kernels.products.product import Product
 from compilebackend.cpu_kernels.routes import choice as library_choice
-from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from compilebackend.cpu_kernels.routes.choice import Multiplier
 from compilebackend.passes import memo
+from compilebackend.passes.lowering.ops import linear
+from compilebackend.passes.products import route
 
 
 def measure_as(monkeypatch, multiplier):
@@ -18,7 +19,8 @@ def own_products(monkeypatch):
     """Whatever this host would choose, and for sizes that are quick to test."""
     measure_as(monkeypatch, Multiplier.OWN)
     monkeypatch.setattr(library_choice, "_NATIVE", {dtype: set() for dtype in library_choice._NATIVE})
-    monkeypatch.setattr(library_matmul, "is_small", lambda *_: False)
+    for module in (linear, route):
+        monkeypatch.setattr(module, "is_small", lambda cx, a, b: 0 in (*a.shape, *b.shape))
 
 
 def calls(seen):

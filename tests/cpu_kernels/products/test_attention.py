@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import randn
 
 from tests.checking import check
-from tests.cpu_kernels.products.conftest import calls, products
+from tests.cpu_kernels.products.conftest import products
 
 CLOSE = {"atol": 1e-5, "rtol": 1e-4}
 
@@ -25,9 +25,3 @@ def test_a_row_whose_keys_are_all_masked_gives_zeros():
     mask = randn(2, 1, 9, 19) > 0
     mask[0, 0, 3] = False
     assert products(check(F.scaled_dot_product_attention, *operands(), mask, **CLOSE))
-
-
-def test_long_sequences_stay_with_the_library():
-    attend = lambda q, k, v: F.scaled_dot_product_attention(q, k, v) * 2
-    found = calls(check(attend, *operands(keys=200), **CLOSE))
-    assert ["flash" in str(call.target) for call in found] == [True, True]  # forward and backward

@@ -12,7 +12,7 @@ from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.cpu_kernels.routes.choice import Multiplier, _measure, fastest
 from compilebackend.passes import memo
 from tests.checking import check
-from tests.cpu_kernels.products.conftest import calls, measure_as, products
+from tests.cpu_kernels.products.conftest import calls, products
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
@@ -85,13 +85,6 @@ def test_an_update_to_a_weight_is_seen():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_the_route_through_onednn(monkeypatch):
-    measure_as(monkeypatch, Multiplier.ONEDNN)
-    args = randn(128, 96), randn(64, 96), randn(64)
-    seen = check(F.linear, *(each.requires_grad_() for each in args), **CLOSE)
-    assert torch.ops.mkldnn._linear_pointwise.default in [call.target for call in calls(seen)]
-
-
 def timers(own, blas, onednn):
     times = (itertools.chain(each, itertools.repeat(each[-1])).__next__ for each in (own, blas, onednn))
     return dict(zip(Multiplier, times))

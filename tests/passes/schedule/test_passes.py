@@ -22,6 +22,8 @@ from compilebackend.passes.target import Target
 aten = torch.ops.aten
 
 TARGET = Target(
+    wide_bytes=1 << 20,
+    block_bytes=1 << 18,
     instructions_per_byte=2.0,
     max_values=400,
     max_pointers=48,

@@ -1,0 +1,181 @@
+"""Wide products run in blocks with all that reads them, and give eager's values and gradients."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from compilebackend.passes.ir.blocks import Blocks
+from compilebackend.passes.ir.steps import Call
+from compilebackend.program import blocks
+from tests.checking import check
+
+LENGTH, LOWEST = 112, torch.finfo(torch.float32).min
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
+
+
+def loops(compiled):
+    return [step for step in compiled.graph.steps if isinstance(getattr(step, "target", None), Blocks)]
+
+
+def largest(compiled):
+    made = [
+        b for step in compiled.graph.steps for b in (step.produces if isinstance(step, Call) else step.writes)
+    ]
+    return max(buffer.bytes_hint for buffer in made)
+
+
+def skips(compiled):
+    return all(call.args[2] is not None for call in loops(compiled))
+
+
+def offsets(q):
+    at = torch.arange(q.shape[-2], device=q.device)
+    return at[:, None] - at
+
+
+def capped_window(q, k, v, table):
+    k, v = (x[:, :2].repeat_interleave(2, 1) for x in (k, v))
+    scores = 30 * torch.tanh(q @ k.mT / 90)
+    return scores.masked_fill((offsets(q) < 0) | (offsets(q) >= 20), -math.inf).softmax(-1) @ v
+
+
+def alibi(q, k, v, table):
+    scores = q @ k.mT / 3 - table.detach()[:, :1, None].abs() * offsets(q)
+    return torch.where(offsets(q) >= 0, scores, -math.inf).softmax(-1) @ v
+
+
+def added_mask(q, k, v, table):
+    return (q @ k.mT / 3 + torch.where(offsets(q) >= 0, 0.0, LOWEST)).softmax(-1) @ v
+
+
+def learned_offsets(q, k, v, table):
+    return (q @ k.mT / 3 + table[:, offsets(q).clamp(-4, 4) + 4]).softmax(-1) @ v
+
+
+def sinks(q, k, v, table):
+    sink = table[None, :, :1, None].expand(len(q), -1, q.shape[2], 1)
+    return torch.cat([q @ k.mT / 3, sink], -1).softmax(-1)[..., :-1] @ v
+
+
+def retention(q, k, v, table):
+    return (q @ k.mT * torch.where(offsets(q) >= 0, 0.9 ** offsets(q).clamp(min=0), 0)) @ v
+
+
+# The formula, and whether hidden columns are skipped.
+ATTENTIONS = {
+    "plain": (lambda q, k, v, table: (q @ k.mT / 3).softmax(-1) @ v, False),
+    "capped window": (capped_window, True),
+    "alibi": (alibi, True),
+    "added mask": (added_mask, True),
+    "learned offsets": (learned_offsets, False),
+    "sinks": (sinks, False),
+    "sigmoid": (lambda q, k, v, table: torch.sigmoid(q @ k.mT / 3 - 2).tril() @ v, True),
+    "retention": (retention, True),
+    "library": (lambda q, k, v, table: F.scaled_dot_product_attention(q, k, v, is_causal=True), True),
+}
+
+
+def heads(length=LENGTH, grad=True):
+    return [torch.randn(shape, requires_grad=grad) for shape in [*[(2, 4, length, 8)] * 3, (4, 9)]]
+
+
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_the_scores_never_reach_memory(case, monkeypatch):
+    fn, hides = ATTENTIONS[case]
+    if hides:
+        monkeypatch.delattr(blocks, "every_block")
+    for compiled in check(fn, *heads(), **CLOSE):
+        assert loops(compiled) and largest(compiled) < LENGTH * LENGTH * 4
+        assert skips(compiled) == hides
+
+
+@pytest.mark.parametrize("case", ["alibi", "library"])
+def test_one_compile_serves_every_length(case):
+    fn = ATTENTIONS[case][0]
+    assert all(loops(each) for each in check(fn, *heads(), dynamic=True, **CLOSE))
+    compiled = torch.compile(fn, backend="cb", dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for length in (5, 33, 200):
+            args = heads(length)
+            got, want = (
+                (y, torch.autograd.grad(y.square().sum(), args[:3])) for y in (compiled(*args), fn(*args))
+            )
+            torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("fill", [-math.inf, -1e9, LOWEST])
+def test_skipping_keeps_eagers_answer_for_any_operands(fill):
+    fn = lambda q, k, v, mask: (q @ k.mT * 0.35).masked_fill(mask, fill).softmax(-1) @ v
+    compiled = torch.compile(fn, backend="cb")
+    oddities = [
+        (0, (0, 0, 0, 0), 1.0),
+        (1, (0, 0, -1, 0), math.nan),
+        (1, (0, 1, 3, 0), -math.inf),
+        (0, (1, 0, 7, 2), math.inf),
+        (2, (0, 0, -1, 0), math.nan),
+        (0, (0, 0, 0), -1e12),
+        (3, slice(5), True),
+        (3, slice(40, 100), True),
+        (4, (0, 0, 3, 1), math.inf),
+    ]
+    for position, place, value in oddities:
+        q, k, v, grad = torch.randn(4, 2, 2, LENGTH, 8).clone().unbind()
+        mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+        (q, k, v, mask, grad)[position][place] = value
+        leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+        got, want = (
+            (y, torch.autograd.grad(y, leaves, grad)) for y in (f(*leaves, mask) for f in (compiled, fn))
+        )
+        torch.testing.assert_close(got, want, equal_nan=True, **CLOSE, msg=f"{value} at {position, place}")
+
+
+def test_dropout_keeps_only_its_mask():
+    fn = lambda q, k, v, _: F.dropout((q @ k.mT / 3).softmax(-1), 0.25) @ v
+    for compiled in check(fn, *heads(), fallbacks=["native_dropout"], **CLOSE):
+        assert loops(compiled) and largest(compiled) <= 8 * LENGTH * LENGTH
+
+
+REDUCTIONS = {
+    "nearest": (lambda x, c: (c.square().sum(1) - 2 * x @ c.T).amin(1), (300, 8), (100, 8)),
+    "which": (lambda x, c: (c.square().sum(1) - 2 * x @ c.T).argmin(1), (300, 8), (100, 8)),
+    "columns": (lambda x, c: (x @ c.T).logsumexp(0), (300, 8), (100, 8)),
+    "both ways": (lambda x, c: [(x @ c.T).exp().sum(dim) for dim in (0, 1)], (300, 8), (100, 8)),
+    "late": (lambda q, p: torch.einsum("qid,pjd->qpij", q, p).amax(-1).sum(-1), (4, 8, 8), (30, 18, 8)),
+    "regression": (lambda x, y: (x @ y.T / 8).exp() @ y, (300, 8), (100, 8)),
+}
+
+
+@pytest.mark.parametrize("case", REDUCTIONS)
+def test_a_reduction_over_a_product_never_stores_it(device, case):
+    fn, *shapes = REDUCTIONS[case]
+    (compiled,) = check(fn, *(torch.randn(shape, device=device) for shape in shapes), **CLOSE)
+    assert largest(compiled) < 20_000
+
+
+LOSSES = {
+    "plain": lambda z, y, w: F.cross_entropy(z, y),
+    "smoothed and weighted": lambda z, y, w: F.cross_entropy(z, y, w, label_smoothing=0.1, ignore_index=3),
+    "capped": lambda z, y, w: F.cross_entropy(5 * torch.tanh(z / 5), y, reduction="none"),
+    "log-probabilities": lambda z, y, w: z.log_softmax(-1).gather(1, y[:, None]),
+}
+
+
+@pytest.mark.parametrize("case", LOSSES)
+def test_a_loss_never_holds_all_the_logits(device, case):
+    fn = lambda x, w, b, *rest: LOSSES[case](F.linear(x, w, b).flatten(0, 1).float(), *rest)
+    operands = [
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 50, 8), (300, 8), (300,))
+    ]
+    labels, weights = torch.randint(5, (100,), device=device), torch.rand(300, device=device)
+    for compiled in check(fn, *operands, labels, weights, **CLOSE):
+        assert largest(compiled) < 100 * 300
+
+
+def test_scores_that_are_returned_are_stored_and_right():
+    def fn(q, k, v, _):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v, weights
+
+    assert not loops(check(fn, *heads(), **CLOSE)[0])
