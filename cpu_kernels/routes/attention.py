@@ -1,4 +1,4 @@
-"""Attention over short sequences as products and a softmax, which wins while the scores stay in cache.
+"""The library's attention as products and a softmax, which then run in blocks like any that a user wrote.
 
 Arrays here are (batch, key head, query head of that, token, feature or key).
 """
@@ -21,6 +21,7 @@ from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, apply, where
 from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.ops.linear import as_reduction
 from compilebackend.passes.lowering.ops.reductions import exponentials
 from compilebackend.passes.lowering.registry import require
 
@@ -61,10 +62,9 @@ class _Attention:
         quadratic = Shape.of([batch, heads, tokens, keys, features], sizes.hint).is_quadratic
         require(quadratic or not all(growing), "scores that may outgrow memory")
         require(q.dtype == k.dtype == v.dtype and dropout == 0, "arguments that eager refuses")
-        require(
-            sizes.hint(tokens) >= MIN_ROWS and min(map(sizes.hint, (keys, features))) >= tile().columns // 2,
-            "too few",
-        )
+        self.decodes = isinstance(tokens, int) and tokens < MIN_ROWS
+        narrow = sizes.hint(tokens) < MIN_ROWS or min(map(sizes.hint, (keys, features))) < tile().columns // 2
+        require(self.decodes or not narrow, "too narrow for a tile")
         require(multiplier(q.dtype) is Multiplier.OWN, "the library multiplies faster")
         self.cx, self.key_heads, self.causal = cx, key_heads, causal
         self.q = _split(q, key_heads)
@@ -73,8 +73,12 @@ class _Attention:
         usual = features**-0.5 if isinstance(features, int) else apply("rsqrt", cx.value(features, q.dtype))
         self.scale = cx.value(usual if scale is None else scale, q.dtype)
 
+    def product(self, a: Array, b: Array, strides: Sequence[Size] | None = None) -> Array:
+        """A few queries only wait for the cache. As reductions, its keys are split among the threads."""
+        return as_reduction(self.cx, a, b) if self.decodes else self.cx.matmul(a, b, torch.float32, strides)
+
     def scores(self) -> Array:
-        products = self.cx.matmul(self.q, _swapped(self.k), torch.float32)
+        products = self.product(self.q, _swapped(self.k))
 
         def score(at: list[Index]) -> Expr:
             value = products.at(at) * self.scale
@@ -87,7 +91,7 @@ class _Attention:
         return self.cx.compute(x.shape, dtype or x.dtype, body)
 
     def weighted(self, weights: Array, x: Array) -> Array:
-        return self.cx.matmul(weights, x, torch.float32, _by_token([*weights.shape[:4], x.shape[4]]))
+        return self.product(weights, x, _by_token([*weights.shape[:4], x.shape[4]]))
 
 
 def attention(cx: Builder, *args: Any) -> list[Array]:
@@ -117,7 +121,7 @@ def attention_backward(
         _swapped(work.like(weights, weights.at, q.dtype) if q.dtype != weights.dtype else weights), grad
     )
     mean = cx.sum(out.shape, [4], lambda at: grad.at(at) * out.at(at))
-    of_weights = cx.matmul(grad, _swapped(work.v), torch.float32)
+    of_weights = work.product(grad, _swapped(work.v))
     of_scores = work.like(
         scores, lambda at: weights.at(at) * (of_weights.at(at) - mean.at(at)) * work.scale, q.dtype
     )
