@@ -134,11 +134,13 @@ class _Fusion:
         chain = line_up(stages, stages[steps.index(self.seed)], wide)
         if not (lengths := block_lengths(chain, target.block_bytes)):
             raise _Unfusable(steps[-1].origins[-1], Refusal.CROSSED)
-        on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
-        hidden = hidden_columns(chain, recipes) if on_host else None
-
         others = [node for node in self.nodes if node not in members]
         needed = {*self.graph.stored, *(each.storage for node in others for each in node.step.reads)}
+        on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
+        written = (k for k in chain.links if k.original.buffer in needed and not k.reduces(lengths))
+        has_gaps = any(Axis.COLUMN in k.along and k.dim(Axis.COLUMN) is not None for k in written)
+        hidden = hidden_columns(chain, recipes) if on_host and not has_gaps else None
+
         end = members[-1].position
         cx = Builder.continuing(self.graph, self.options)
         for node in others:

@@ -45,7 +45,10 @@ class Hidden(NamedTuple):
 
 
 def variables(chain: Chain) -> dict[Axis, Var]:
-    return {axis: Var(slot, chain.extents.get(axis, 1), False) for slot, axis in enumerate(Axis)}
+    along = next(link.along for link in chain.links if link.stage.buffer in chain.wide)
+    return {
+        axis: Var(slot, along[axis].extent if axis in along else 1, False) for slot, axis in enumerate(Axis)
+    }
 
 
 def _hull(numbers: list[float]) -> tuple[float, float] | None:
@@ -91,6 +94,7 @@ class _Proof:
         self.known: dict[Expr, Range | None] = {mask: Range(state, state)}
         self.wide: dict[Buffer, Range | None] = {}
         self.links = {link.stage.buffer: link for link in chain.links}
+        self.column = variables(chain)[Axis.COLUMN]
 
     def of(self, root: Expr) -> Range | None:
         for value in postorder([root], self.known):
@@ -113,16 +117,29 @@ class _Proof:
             )
         if op == "where" and args[0] and args[0].low == args[0].high:
             args = [args[0], *[args[1 if args[0].low else 2]] * 2]
+        elif op == "where":
+            args = [args[0], self._chosen(*value.args[:2], True), self._chosen(*value.args[::2], False)]
         rule = (_LOGIC if value.dtype == torch.bool else {}).get(op) or _RULES.get(op)
         if op in ("where", "dot"):
             rule = (lambda _, a, b: [*a[:2], *b[:2]]) if op == "where" else _sum_of_products
         if rule is None or None in args or not (bounds := _hull(rule(*args))):
             return None
-        if value.dtype in values.INTEGERS and max(map(abs, bounds)) > torch.iinfo(value.dtype).max:
+        limits = torch.iinfo(value.dtype) if value.dtype in values.INTEGERS else None
+        if limits and not limits.min <= bounds[0] <= bounds[1] <= limits.max:
             return None
         if op == "cast" and not value.dtype.is_floating_point and value.args[0].dtype.is_floating_point:
             return None
         return Range(*bounds, frozenset().union(*(arg.trusts for arg in args if arg)))
+
+    def _chosen(self, condition: Expr, value: Expr, holds: bool) -> Range | None:
+        """Of `value` where the condition is `holds`, which bounds it if that compares it, as a clamp does."""
+        if condition.op not in ("lt", "le") or value not in condition.args:
+            return self.known[value]
+        lesser, greater = condition.args if holds else condition.args[::-1]
+        if not ((a := self.of(lesser)) and (b := self.of(greater))):
+            return self.known[value]
+        bounds = (a.low, min(a.high, b.high)) if value is lesser else (max(a.low, b.low), b.high)
+        return Range(*bounds, a.trusts | b.trusts)
 
     def _read(self, buffer: Buffer) -> Range | None:
         if buffer in self.wide:
@@ -134,8 +151,11 @@ class _Proof:
 
     def adds_nothing(self, link: Link, value: Expr) -> frozenset[Buffer] | None:
         """What that relies on, or None if the link's hidden part may matter."""
+        # Each row keeps some column, where a check that is the same for all columns still runs.
         checks = [each.args[1] for each in postorder([value]) if each.op == "check"]
-        if not all((found := self.of(ok)) and found.is_just(1) for ok in checks):
+        if not all(
+            (found := self.of(ok)) and found.is_just(1) for ok in checks if ok.free & self.column.free
+        ):
             return None
         stage = link.stage
         if all(link.dim(axis) is not None for axis in link.along):
@@ -143,7 +163,9 @@ class _Proof:
             return frozenset()
         term = next((each for each in postorder([value]) if each.op == "dot"), value)
         if term.op == "reduce" and term.attr[0] in ("max", "softmax"):
-            found = self.of(term.args[0])
+            # Only a row's own peak shows, in its block, whether the hidden scores were below it.
+            by_row = all((link.dim(axis) is None) == (axis is Axis.COLUMN) for axis in link.along)
+            found = self.of(term.args[0]) if by_row else None
             return found.trusts | {stage.buffer} if found and found.high < NEGLIGIBLE else None
         if term.op == "reduce" and term.attr[0] == "sum":
             term = term.args[0]
@@ -171,7 +193,8 @@ def hidden_columns(chain: Chain, recipes: Mapping[Buffer, Stage]) -> Hidden | No
     """For a chain that is blocked by rows. `recipes` has the elementwise stages that masks may come from."""
     common, own = variables(chain), {link.stage.buffer for link in chain.links}
     links = [link for link in chain.links if Axis.COLUMN in link.along]
-    if not links or any(var.extent != common[axis].extent for k in links for axis, var in k.along.items()):
+    sides = [(axis, var) for link in links for axis, var in link.along.items() if axis is not Axis.BATCH]
+    if not links or any(var.extent != chain.extents[axis] for axis, var in sides):
         return None
 
     def expanded(read: Expr) -> Expr:
@@ -181,9 +204,10 @@ def hidden_columns(chain: Chain, recipes: Mapping[Buffer, Stage]) -> Hidden | No
         return Rewriter(dict(zip(recipe.outer, read.indices)), visit=expanded)(recipe.value)
 
     def in_common_terms(link: Link) -> Expr:
-        others = (var for var in link.stage.outer if var not in link.along.values())
-        mapping = {var: Var(len(common) + var.slot, var.extent, False).index for var in others}
-        mapping |= {var: common[axis].index for axis, var in link.along.items()}
+        mapping = {var: Var(len(common) + var.slot, var.extent, False).index for var in link.stage.outer}
+        mapping |= {
+            var: common[axis].index for axis, var in link.along.items() if var.extent == common[axis].extent
+        }
         return Rewriter(mapping, visit=expanded)(link.stage.value)
 
     roots = list(map(in_common_terms, links))

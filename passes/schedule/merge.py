@@ -99,8 +99,9 @@ def _forwarded(first: Nest, second: Nest, needed: Needed) -> Nest:
             return value
         if (store := stores.get((place(value), value.buffer.version))) is None:
             raise Refused(Refusal.INDEX)
-        # Readers in other kernels will see the rounded value, and all readers have to agree.
-        result = values.rounded(store.value, store.buffer.dtype) if needed(store.buffer) else store.value
+        # All readers have to agree. Those in other kernels will see it rounded, and earlier ones may have.
+        rounded = values.rounded(store.value, store.buffer.dtype)
+        result = rounded if needed(store.buffer) or rounded in first.values else store.value
         return result if value.mask is None else values.where(value.mask, result, 0)
 
     return second.visited(visit)

@@ -179,3 +179,25 @@ def test_scores_that_are_returned_are_stored_and_right():
         return weights @ v, weights
 
     assert not loops(check(fn, *heads(), **CLOSE)[0])
+
+
+def test_a_column_that_no_row_sees_has_the_fill_as_its_peak():
+    fn = lambda q, k, *_: (q @ k.mT).masked_fill((offsets(q) < 0) | (offsets(q)[0] <= -48), -1e9).amax(-2)
+    (compiled,) = check(fn, *heads(grad=False), **CLOSE)
+    assert loops(compiled) and not skips(compiled)
+
+
+def test_a_result_with_every_row_and_column_is_written_where_it_is_hidden():
+    def fn(q, k, *_):
+        scores = q @ k.mT
+        shifted = scores.tril().sum(-1, keepdim=True) + offsets(q)
+        return shifted, (scores * shifted).tril().sum(-1)
+
+    assert loops(check(fn, *heads(grad=False), atol=1e-2, rtol=1e-3)[0])
+
+
+def test_a_peak_and_its_weights_see_the_same_rounding_of_a_score():
+    fn = lambda q, k, v: (q @ k.mT).masked_fill(offsets(q) < 0, -1e4).softmax(-1) @ v
+    q, k = torch.full((96, 8), 0.875), torch.zeros(96, 8)
+    k[0] = 3.5625  # its scores lie half way between two numbers, and far above the others
+    check(fn, *(x.bfloat16() for x in (q, k, torch.ones(96, 3))))
