@@ -24,6 +24,7 @@ test-operators: $(VENV)/has-test
 test-fuzz: $(VENV)/has-test
 	$(BIN)/python -m tests.fuzz --count 10000 --device cpu
 	$(BIN)/python -m tests.fuzz --count 1000 --device cuda
+	$(BIN)/python -m tests.fuzz --count 2000 --chains
 
 # Each release of torch brings its own Triton: 3.6, 3.8 and 3.9.
 test-versions: test-torch-2.11 test-torch-2.14 test-torch-2.15

@@ -21,6 +21,7 @@ def _arguments():
     parser.add_argument(
         "--seed", type=int, default=0, help="of the first program; the others count up from it"
     )
+    parser.add_argument("--chains", action="store_true", help="draw chains of products, such as attention")
     parser.add_argument("--dynamo", action="store_true", help="send every program through torch.compile")
     parser.add_argument("--dynamic", action="store_true", help="give every program symbolic sizes")
     parser.add_argument(
@@ -34,7 +35,7 @@ def _work(options, seeds, pipe):
     if options.device == "cuda":
         import tests.conftest  # noqa: F401  installs the simulated device, which has to come before torch
 
-    from tests.fuzz.generate import generate
+    from tests.fuzz import chains, generate
     from tests.fuzz.programs import FENCES
     from tests.fuzz.trial import first_difference, report
 
@@ -45,7 +46,9 @@ def _work(options, seeds, pipe):
     failures = 0
     for seed in seeds:
         start = time.process_time()
-        program = generate(seed, **{"dynamic": 1} if options.dynamic else {})
+        program = (chains if options.chains else generate).generate(
+            seed, **{"dynamic": 1} if options.dynamic else {}
+        )
         program = dataclasses.replace(program, direct=program.direct and not options.dynamo)
         found = first_difference(program, options.device, tally := Counter())
         if found:

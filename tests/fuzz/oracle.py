@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.fuzz.outcomes import on_host, outcome, within_tolerance
+from tests.fuzz.outcomes import TOLERANCES, observe, on_host, outcome, within_tolerance
 from tests.fuzz.programs import Kind, namespace
 
 LARGEST_VALUE = 2.0**13  # well inside float16, which eager would overflow where a kernel does not
@@ -71,9 +71,8 @@ class Trace:
         jumps = kind is Kind.JUMP or (kind is Kind.KINK and any(x.requires_grad for x in operands))
         if jumps and not exact:
             raise Unfit("a jump in an inexact value")
-        if (infinite := any(x.isinf().any() for x in operands)) and not (
-            exact and kind in (Kind.MOVE, Kind.RING)
-        ):
+        infinite = kind is not Kind.FREE and any(x.isinf().any() for x in operands)
+        if infinite and not (exact and kind in (Kind.MOVE, Kind.RING)):
             raise Unfit("an infinity whose fate depends on the formula")
         if statement.name is None:
             self._check_update(statement, operands)
@@ -83,6 +82,8 @@ class Trace:
         except (RuntimeError, IndexError, TypeError, ValueError, ZeroDivisionError, AssertionError) as error:
             raise Unfit(str(error)) from None
         result = self.values[statement.name or statement.operands[0]]
+        if kind is Kind.FREE:
+            return False
         if result.is_floating_point():
             if _peak(result) > LARGEST_VALUE or (result.isinf().any() and not infinite):
                 raise Unfit("a large value")
@@ -143,6 +144,9 @@ class Oracle:
             self.expected = outcome(args, [trace.values[name] for name in program.outputs])
         except RuntimeError as error:  # an update overwrote what the backward needs
             raise Unfit(str(error)) from None
+        self._classify(trace)
+
+    def _classify(self, trace):
         gradients = {label: x for label, x in self.expected.items() if label.startswith("gradient")}
         if not all(x.isfinite().all() and _peak(x) <= LARGEST_VALUE for x in gradients.values()):
             raise Unfit("a large gradient")
@@ -181,3 +185,25 @@ class Oracle:
             _peak(on_host(run[label]) - on_host(self.expected[label])) for run in self._noisy_outcomes
         )
         return close | ((on_host(want) - on_host(got)).abs() <= NOISE_MARGIN * spread)
+
+
+class ChainOracle(Oracle):
+    """For programs in which NaN and infinity may go anywhere. Eager in float64 shows what rounding does."""
+
+    def _classify(self, trace):
+        args = self.program.arguments(self.call, "cpu")
+        wide = [on_host(x).requires_grad_(x.requires_grad) for x in args]
+        self.precise = observe(self.program.function(), wide)
+
+    def agree(self, label, want, got):
+        rtol = TOLERANCES.get(want.dtype, (0, 0))[0]
+        want, got, precise = map(on_host, (want, got, self.precise[label]))
+        if not want.is_floating_point():
+            return (got == want) | (got == precise)
+        allowed = rtol * max(_peak(want), 1) + NOISE_MARGIN * _peak(want - precise)
+        close = lambda a, b: torch.isclose(a, b, 0, allowed, equal_nan=True)
+        return close(got, want) | ~close(want, precise)  # or else an underflow or an overflow decided it
+
+
+def oracle_for(program, call):
+    return (ChainOracle if program.block else Oracle)(program, call)

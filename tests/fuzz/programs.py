@@ -21,6 +21,7 @@ class Kind(enum.Enum):
     JUMP = "is discontinuous, so it may only see exact values"
     RING = "adds and multiplies, which is exact in any order while the numbers are short"
     SMOOTH = "rounds"
+    FREE = "is part of a chain of products, which has an oracle of its own"
 
 
 def tensor(shape, dtype, seed, order=None, step=1, margin=0, nan=False, requires_grad=False, device="cpu"):
@@ -84,6 +85,7 @@ class Program:
     outputs: tuple[str, ...]
     direct: bool = False  # it is compiled without Dynamo and AOTAutograd
     chunk: int | None = None  # every longer reduction is split, as only very long ones are otherwise
+    block: tuple[int, int] | None = None  # for a chain of products: the bytes and the least length of a block
 
     @property
     def calls(self):
@@ -120,5 +122,5 @@ class Program:
             "from tests.fuzz.outcomes import assert_same_as_eager\nfrom tests.fuzz.programs import tensor\n"
             "from tests.fuzz.trial import conditions\n\n\n"
             f"{self.source()}\n\ndef calls():\n    return [\n{calls}    ]\n\n\n"
-            f"with conditions(chunk={self.chunk}):\n    {check}\n"
+            f"with conditions(chunk={self.chunk}, block={self.block}):\n    {check}\n"
         )

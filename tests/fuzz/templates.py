@@ -2,7 +2,7 @@
 
 from tests.fuzz.programs import Kind
 
-MOVE, KINK, JUMP, RING, SMOOTH = Kind
+MOVE, KINK, JUMP, RING, SMOOTH, _ = Kind
 
 ELEMENTWISE = {
     RING: """{a} + {b}; {b} - {a}; {a} * {b}; {a} + {b}; {a} * {b}; {a} * {k}; {a} + {k}; {k} - {a}

@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from compilebackend.passes.ir import values
+from tests.fuzz import chains
 from tests.fuzz.generate import generate
 from tests.fuzz.planting import planted
 from tests.fuzz.trial import first_difference, report
@@ -35,6 +36,11 @@ def test_programs_agree_on_the_gpu(cuda):
 
 def test_programs_with_symbolic_sizes_agree():
     assert agreeing((generate(seed, dynamic=1) for seed in range(3)), "cpu")["symbolic sizes"]
+
+
+def test_chains_of_products_agree():
+    tally = agreeing(map(chains.generate, range(12)), "cpu")
+    assert tally["products in blocks"] >= 6 and tally["skipped columns"] and tally["gradients"]
 
 
 def test_a_seed_always_gives_the_same_program():

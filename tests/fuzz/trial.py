@@ -12,33 +12,42 @@ from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
 from compilebackend import devices, pipeline
+from compilebackend.passes.ir.blocks import Blocks
 from compilebackend.passes.ir.sizes import hint
+from compilebackend.passes.products import loops
 from compilebackend.verify.reference import as_declared
 from tests.fuzz.direct import OPTIONS, Recording
-from tests.fuzz.oracle import Oracle
+from tests.fuzz.oracle import oracle_for
 from tests.fuzz.outcomes import Difference, differences, observe
 from tests.fuzz.shrink import shrink
 
 THREADS = 3  # divides few sizes evenly
+WIDE_BYTES = 512
 TORCHS = "differs from eager without cb too"
 
 
 @contextlib.contextmanager
-def conditions(chunk=None):
-    """Several threads and, with `chunk`, a target that splits every reduction which is longer."""
-    targets, threads = devices.targets, torch.get_num_threads()
+def conditions(chunk=None, block=None):
+    """Several threads, and a target that treats small tensors as large ones: see `Program`."""
+    usual, threads, changes = devices.target, torch.get_num_threads(), {}
 
     def split_length(nest):
         whole = nest.parts or nest.has("scan") or not nest.has("reduce") or hint(nest.inner_size) <= chunk
         return None if whole else max(chunk, hint(nest.inner_size) // 20)
 
-    def splitting(settings):
-        usual = targets(settings)
-        return lambda device: usual(device) and dataclasses.replace(usual(device), split_length=split_length)
+    def changed(*device):
+        return usual(*device) and dataclasses.replace(usual(*device), **changes)
 
+    if chunk:
+        changes.update(split_length=split_length)
+    if block:
+        changes.update(wide_bytes=WIDE_BYTES, block_bytes=block[0], inlines_matmul=lambda *_: False)
     torch.set_num_threads(THREADS)
     try:
-        with mock.patch.object(devices, "targets", splitting if chunk else targets):
+        with (
+            mock.patch.object(devices, "target", changed if changes else usual),
+            mock.patch.object(loops, "MIN_LENGTH", block[1] if block else loops.MIN_LENGTH),
+        ):
             yield
     finally:
         torch.set_num_threads(threads)
@@ -50,7 +59,11 @@ def features(seen):
     nests = [nest for kernel in kernels for nest in kernel.nests]
     stores = [store for nest in nests for store in nest.stores]
     artifacts = [artifact for each in seen for artifact in each.artifacts.values()]
+    steps = [step for each in seen for step in each.graph.steps]
+    in_blocks = [step for step in steps if isinstance(getattr(step, "target", None), Blocks)]
     found = {
+        "products in blocks": bool(in_blocks),
+        "skipped columns": any(call.args[2] is not None for call in in_blocks),
         "generated code": bool(kernels),
         "split reductions": any(store.buffer.name == "chunks" for store in stores),
         "sums along both axes": any(nest.parts for nest in nests),
@@ -109,15 +122,16 @@ def first_difference(program, device, tally=None):
     Tracing itself changes some strides and aliases. Where it does, cb has to agree with the traced graph.
     """
     tally = Counter() if tally is None else tally
-    oracles = [Oracle(program, call) for call in range(program.calls)]
+    oracles = [oracle_for(program, call) for call in range(program.calls)]
     try:
         ours, plain = _observers(program, device, oracles)
     except RuntimeError:  # the recording failed, before cb had any part; Dynamo traces it instead
         program = dataclasses.replace(program, direct=False)
         ours, plain = _observers(program, device, oracles)
-    with conditions(program.chunk), pipeline.observing() as seen:
+    with conditions(program.chunk, program.block), pipeline.observing() as seen:
         outcomes = [_attempt(ours, call) for call in range(program.calls)]
     tally.update(features(seen) + ["torch.compile"] * (not program.direct))
+    tally["several shapes"] += program.dynamic
     for call, (oracle, actual) in enumerate(zip(oracles, outcomes)):
         if isinstance(actual, Difference):
             traced = _attempt(plain, call)
