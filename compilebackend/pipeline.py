@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 from compilebackend import devices
 from compilebackend.dump.folder import Dump
 from compilebackend.passes.context import Context
-from compilebackend.passes.diagnostics import counters, log, report_internal_error, timed, warn_once
+from compilebackend.passes.diagnostics import counters, log, report_internal_error, timed
 from compilebackend.passes.ir.blocks import all_steps, with_bodies
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.steps import Call, Graph, Stage
@@ -34,10 +34,6 @@ from compilebackend.settings import Settings
 if TYPE_CHECKING:
     from compilebackend.cudagraphs.compiled.partition import Partition
 
-_FLEX_ATTENTION = (
-    "FlexAttention ({}) runs as unfused ATen calls that build the whole score matrix. "
-    "Use scaled_dot_product_attention, or compile that call with another backend."
-)
 
 lock = threading.RLock()  # IR nodes are interned in one table, and a backward compiles on any thread
 observers: list[Callable[[Compiled], object]] = []
@@ -158,8 +154,6 @@ def _report(compiled: Compiled) -> None:
     counters.update(compiles=1, kernels=len(compiled.kernels), aten_calls=len(compiled.fallbacks))
     for call in compiled.fallbacks:
         log("fallback", f"{call.origin.operator}: {call.reason}  {call.origin.line}")
-        if getattr(call.target, "__name__", "") == "flex_attention":
-            warn_once(call.target, _FLEX_ATTENTION.format(call.origin.line))
     for first, second, reason in compiled.refusals:
         log("fusion", f"{first.operator} and {second.operator} stay apart: {reason.value}  {second.line}")
     log("code", compiled.program.listing)

@@ -7,9 +7,20 @@ from collections.abc import Iterator
 
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
-__all__ = ["FakeTensor", "FakeTensorMode", "TorchDispatchMode", "detect_fake_mode", "real_tensors"]
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "detect_fake_mode",
+    "is_traceable_wrapper_subclass",
+    "real_tensors",
+]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from compilebackend.passes.rewrites.aten.fused_random import fuse_random
 from compilebackend.passes.rewrites.aten.overwrites import mark_dead_operands, mark_updates_in_place
 from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
 from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments
+from compilebackend.passes.rewrites.dynamo.flex_attention import spell_out_flex_attention
 from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
 from compilebackend.passes.rewrites.joint.cross_entropy import recompute_log_probabilities
 from compilebackend.passes.rewrites.joint.duplicates import merge_duplicates
@@ -38,6 +39,7 @@ def rewrite_received(module: GraphModule) -> bool:
 def rewrite_dynamo(module: GraphModule) -> None:
     """Dynamo's graph, before autograd derives a backward from it."""
     spell_out_associative_scans(module)
+    spell_out_flex_attention(module)
 
 
 def rewrite_traced(module: GraphModule) -> None:

@@ -136,14 +136,15 @@ def test_the_command_starts_without_torch():
 def test_a_script_cannot_hide_facts_from_the_report(script, capsys):
     script.write_text("""
 import io, sys, warnings, torch
-from torch.nn.attention.flex_attention import flex_attention
 warnings.filterwarnings("ignore")
 sys.stdout = io.StringIO()
 
 def fn(x):
     x = x.sin()
     torch._dynamo.graph_break()
-    return flex_attention(x, x, x)
+    x.data = x.data * 2
+    x.data += 1
+    return x.cos()
 
 torch.compile(fn, backend="cb")(torch.ones(1, 1, 16, 16))
 torch.compiler.reset()
@@ -151,4 +152,4 @@ sys.stdout.close()
 """)
     assert main(["explain", str(script)]) == 0
     printed = capsys.readouterr().out
-    assert "1 graph break" in printed and "FlexAttention" in printed.partition("Warnings")[2]
+    assert "1 graph break" in printed and "runs uncompiled" in printed.partition("Warnings")[2]

@@ -7,7 +7,6 @@ import warnings
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing import assert_close
 
 from compilebackend import devices, pipeline
@@ -88,17 +87,6 @@ def test_a_program_for_the_second_gpu_never_names_the_first():
     source = write_program(graph, collections.defaultdict(object), Unguarded()).source
     assert "@on_device(1)" in source and "stream1 = raw_stream(1)" in source
     assert re.findall(r"cb_\w+\((\w+),", source) == ["stream1", "stream1"]
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_runs_through_aten_with_one_warning(seen):
-    query, bias = torch.randn(1, 2, 16, 16), torch.randn(16)
-    mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 16, 16, device="cpu")
-    fn = lambda q: flex_attention(q * 2, q, q, lambda score, b, h, i, j: score + bias[j], mask).relu()
-    compiled = torch.compile(fn, backend="cb", fullgraph=True)
-    with warns_once("FlexAttention"):
-        results = compiled(query), compiled(query + 1)
-    assert_close(results, (fn(query), fn(query + 1)))
 
 
 def test_a_device_with_no_code_generator_runs_through_aten_with_one_warning(monkeypatch):

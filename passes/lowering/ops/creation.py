@@ -128,14 +128,16 @@ def converted(cx: Builder, value: Expr, source: torch.dtype, dtype: torch.dtype)
 
 
 @lowers("_to_copy prims::convert_element_type")
-def to_copy(cx: Builder, x: Array, *options: Any) -> Array:
+def to_copy(cx: Builder, x: Any, *options: Any) -> Array:
     require(len(options) < 4 or not options[3], "pinned memory")
+    if not isinstance(x, Array):  # `vmap` promotes a number in this way
+        return _filled(cx, x)
     return cx.result(lambda at: converted(cx, x.at(at), x.dtype, cx.out.dtype))
 
 
 @lowers("copy.default")
 def copy(cx: Builder, like: Array, x: Any, *_: Any) -> Array:
-    return to_copy(cx, x) if isinstance(x, Array) else _filled(cx, x)
+    return to_copy(cx, x)
 
 
 @lowers("copy_.default")

@@ -27,14 +27,15 @@ def _like(cx: Builder, like: Array, body: Body) -> Array:
 
 
 @lowers("cb::softmax_statistics")
-def softmax_statistics(cx: Builder, x: Array, dim: int, masked_rows: float = math.nan) -> list[Array]:
+def softmax_statistics(cx: Builder, x: Array, dim: int, safe: bool) -> list[Array]:
     peak, total = exponentials(cx, x, dims_of(x, dim))
 
     def scale(at: list[Index]) -> Expr:
-        undefined = where(peak.at(at) < 0, cx.value(masked_rows, total.dtype), math.nan)
+        undefined = where(peak.at(at) < 0, cx.value(0 if safe else math.nan, total.dtype), math.nan)
         return where(f.isinf(peak.at(at)), undefined, 1 / total.at(at))
 
-    return [peak, _like(cx, total, scale)]
+    finite = lambda at: where(peak.at(at).eq(-math.inf), 0, peak.at(at))
+    return [_like(cx, peak, finite) if safe else peak, _like(cx, total, scale)]
 
 
 @lowers("cb::softmax_from")
@@ -43,13 +44,13 @@ def softmax_from(cx: Builder, x: Array, peak: Array, scales: Array) -> Array:
 
 
 @lowers("_softmax")
-def softmax(cx: Builder, x: Array, dim: int, widen: bool, masked_rows: float = math.nan) -> Array:
-    return softmax_from(cx, x, *softmax_statistics(cx, x, dim, masked_rows))
+def softmax(cx: Builder, x: Array, dim: int, widen: bool, safe: bool = False) -> Array:
+    return softmax_from(cx, x, *softmax_statistics(cx, x, dim, safe))
 
 
 @lowers("_safe_softmax")
 def safe_softmax(cx: Builder, x: Array, dim: int, dtype: Any) -> Array:
-    return softmax(cx, cx.compute(x.shape, cx.out.dtype, x.at), dim, False, masked_rows=0)
+    return softmax(cx, cx.compute(x.shape, cx.out.dtype, x.at), dim, False, safe=True)
 
 
 @lowers("cb::log_softmax_statistics")

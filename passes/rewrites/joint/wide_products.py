@@ -29,14 +29,16 @@ _NARROWING = (*_PRODUCTS, *_LOSSES, "sum", "mean", "amax", "gather", "index", "n
 
 
 _library = torch.library.Library("cb", "FRAGMENT")
-_library.define("softmax_statistics(Tensor x, int dim) -> (Tensor, Tensor)")
+_library.define("softmax_statistics(Tensor x, int dim, bool safe) -> (Tensor, Tensor)")
 _library.define("softmax_from(Tensor x, Tensor peak, Tensor scale) -> Tensor")
 
 
-def _statistics(x: torch.Tensor, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _statistics(x: torch.Tensor, dim: int, safe: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """If `safe`, a row that is hidden altogether gets two zeros, and so has no weights."""
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     peak = wide.amax(dim, keepdim=True)
-    return peak, 1 / (wide - peak).exp().sum(dim, keepdim=True)
+    empty = peak.isneginf() & safe
+    return peak.masked_fill(empty, 0), (1 / (wide - peak).exp().sum(dim, keepdim=True)).masked_fill(empty, 0)
 
 
 for _key in ("CompositeExplicitAutograd", "Meta"):
@@ -110,10 +112,11 @@ def _region(product: Node, shape: Shape) -> list[Node]:
 
 def _from_statistics(joint: Graph, node: Node) -> Node:
     """A softmax becomes elementwise, given two numbers for each row, which are saved."""
-    if node.target is not aten._softmax.default or node.args[2]:
+    safe = node.target is aten._safe_softmax.default
+    if not (safe or node.target is aten._softmax.default) or any(node.args[2:]) or node.kwargs:
         return node
     with joint.inserting_before(node):
-        statistics = insert(joint, node, torch.ops.cb.softmax_statistics.default, *node.args[:2])
+        statistics = insert(joint, node, torch.ops.cb.softmax_statistics.default, *node.args[:2], safe)
         parts = [insert(joint, node, operator.getitem, statistics, which) for which in range(2)]
         result = insert(joint, node, torch.ops.cb.softmax_from.default, node.args[0], *parts)
     node.replace_all_uses_with(result)
