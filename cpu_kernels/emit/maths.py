@@ -1,7 +1,7 @@
 """Elementary functions as branch-free IR arithmetic, which LLVM would otherwise compute one lane at a time.
 
 Each is right over the whole range, NaN, infinities, signed zeros and denormals included, and none relies on
-`fma` being fused. docs/numerics.md has their measured errors.
+`fma` being fused. docs/numerics.md has the bounds of their errors.
 """
 
 from __future__ import annotations

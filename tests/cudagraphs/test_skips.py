@@ -170,5 +170,5 @@ def test_zero_switches_graphs_off(wrap, meter, monkeypatch):
 
 def test_the_manual_has_a_cure_for_each_reason():
     manual = (Path(__file__).parents[2] / "docs" / "cuda-graphs.md").read_text()
-    listed = re.findall(r"^\| `([^`]+)` \|.+\|.+\|$", manual.partition("## Skip reasons")[2], re.MULTILINE)
+    listed = re.findall(r"^\| `([^`]+)` \|.+\|$", manual.partition("## Skip reasons")[2], re.MULTILINE)
     assert listed == [reason.value for reason in Reason]

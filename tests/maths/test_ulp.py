@@ -1,9 +1,10 @@
 """The error of each vector maths function on the CPU, in units of the last place.
 
-`python -m tests.maths.test_ulp` prints the table of docs/numerics.md, from many more points.
+`python -m tests.maths.test_ulp` prints the worst errors, with and without FMA, from many more points.
 """
 
 import math
+import re
 from pathlib import Path
 
 import mpmath
@@ -133,8 +134,10 @@ def test_the_bounds_hold_on_other_processors(name, dtype, host):
 
 def test_the_manual_gives_the_bounds():
     manual = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text()
-    for name, bound in BOUNDS[torch.float32].items():
-        assert name in ("max", "min") or f"| `{name}` | {bound} |" in manual
+    rows = re.findall(r"^\| (\d) \|(.*)\|(.*)\|$", manual, re.MULTILINE)
+    for column, dtype in enumerate((torch.float32, torch.float64), 1):
+        listed = {name: int(row[0]) for row in rows for name in re.findall(r"\w+", row[column])}
+        assert listed == {name: ulp for name, ulp in BOUNDS[dtype].items() if name not in ("max", "min")}
 
 
 if __name__ == "__main__":
