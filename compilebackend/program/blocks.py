@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -41,12 +42,7 @@ class BlockLoop:
             ]
             spans = [[(at, min(step, end - at)) for at in range(0, end, step)] for end, step in axes]
             if visible is not None:
-                rows = _with_columns(spans[-2], *(each.tolist() for each in visible), axes[-1][0])
-                run(
-                    ((*batch, *pair) for *batch, pair in itertools.product(*spans[:-2], rows)),
-                    outputs,
-                    inputs,
-                )
+                run(_visible_blocks(spans, axes, *(each.tolist() for each in visible)), outputs, inputs)
             if visible is None or any(each.any() for each in outputs[len(outputs) - self.alarms :]):
                 run(every_block(spans), outputs, inputs)
             return outputs
@@ -56,6 +52,26 @@ class BlockLoop:
 
 def every_block(spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Span]]:
     return itertools.product(*spans)
+
+
+def _visible_blocks(
+    spans: Sequence[list[Span]], axes: Sequence[Span], first: list[Any], last: list[Any]
+) -> Iterator[Sequence[Span]]:
+    rows, width = spans[-2], axes[-1][0]
+    if len(spans) == 2:
+        yield from _with_columns(rows, first, last, width)
+        return
+
+    @functools.cache
+    def blocks_of(start: int, end: int) -> list[tuple[Span, Span]]:
+        bounds = ((min, first[start:end]), (max, last[start:end]))
+        low, high = (list(map(pick, *parts)) if len(parts) > 1 else parts[0] for pick, parts in bounds)
+        return _with_columns(rows, low, high, width)
+
+    parts, batch = len(first), axes[0][0]
+    for start, length in spans[0]:
+        for block in blocks_of(start * parts // batch, -(-(start + length) * parts // batch)):
+            yield (start, length), *block
 
 
 def _with_columns(rows: list[Span], first: list[int], last: list[int], width: int) -> list[tuple[Span, Span]]:

@@ -23,6 +23,7 @@ class Output(NamedTuple):
 class Blocks:
     """A call's target. It is given the extent and the block length of each axis, the outputs' layouts, the
     first and the last visible column of each row or else None, and then the body's other inputs.
+    If the batch is cut, each of its equal parts has a row of those columns.
 
     The body takes the start and the length of its block on each axis, the outputs, and those inputs. With
     visible columns, the axis before the last is the rows, and the last is the columns, cut to what its block

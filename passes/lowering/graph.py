@@ -14,6 +14,7 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import CONTROL_FLOW, Call, Graph, Stage, Subgraph, Variable
+from compilebackend.passes.ir.values import rounded
 from compilebackend.passes.lowering import layouts
 from compilebackend.passes.lowering.builder import Builder, Options
 from compilebackend.passes.lowering.calls import add_call, exposed, name_value
@@ -149,6 +150,8 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
             result = lower_operator(cx, node.target, lowered, fakes, fake)
             if node.meta.get("exact") is Exactness.REPEATED:
                 require(not any(map(_sums, cx.graph.steps[start:])), _REPEATED_SUM)
+            if "rounded" in node.meta:  # see rewrites/joint/wide_products.py
+                return cx.compute(result.shape, result.dtype, lambda at: rounded(result.at(at), result.dtype))
             return result
         except Unsupported as problem:
             undo()

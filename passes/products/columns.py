@@ -65,17 +65,21 @@ def _by_formula(visible: Expr, column: Var) -> tuple[Expr, Expr] | None:
 
 
 def _matrices_alike(visible: Expr, batch: Var) -> Size:
-    """How many in a row have the same mask, as the heads of one sequence do."""
+    """How many in a row have the same mask, as the heads of one sequence do. It divides the batch."""
     terms = (term for value in postorder([visible]) for index in value.indices for term in index.terms)
     atoms = {atom for atom, _ in terms if atom.free & batch.free and not atom.values}
     steps = {atom.by if isinstance(atom, Div) and atom.of is batch.index else 1 for atom in atoms}
-    return batch.extent if not visible.free & batch.free else steps.pop() if len(steps) == 1 else 1
+    step = batch.extent if not visible.free & batch.free else steps.pop() if len(steps) == 1 else 1
+    return 1 if sizes.exact_div(batch.extent, step) is None else step
 
 
 def visible_columns(
-    cx: Builder, visible: Expr, over: Sequence[Var], trusted: Sequence[Buffer]
+    cx: Builder, visible: Expr, over: Sequence[Var], trusted: Sequence[Buffer], by_batch: bool = False
 ) -> list[Strided]:
-    """A row that sees none gets them all, and so does every row if a `trusted` buffer is unusual."""
+    """A row that sees none gets them all, and so does every row if a `trusted` buffer is unusual.
+
+    The bounds hold for the whole batch, or with `by_batch` there is a row of them for each equal part of it.
+    """
     (batch, row, column), visible = over, Rewriter(visit=on_positions)(visible)
     step, end = _matrices_alike(visible, batch), column.extent - 1
     shape = [sizes.ceil_div(batch.extent, step), row.extent, column.extent]
@@ -99,7 +103,7 @@ def visible_columns(
     ends = []
     for how, x, limit in (("min", first, 0), ("max", last, end)):
         own = lambda at, x=x, limit=limit: where((last.at(at) < first.at(at)) | odd, limit, x.at(at))
-        (result,) = cx.reduce(how, x.shape, [0], own)
+        result = cx.compute(x.shape, x.dtype, own) if by_batch else cx.reduce(how, x.shape, [0], own)[0]
         cx.fix(result.buffer)
-        ends.append(Strided(result.reshape([row.extent])))
+        ends.append(Strided(result.reshape(shape[not by_batch : 2])))
     return ends

@@ -260,7 +260,9 @@ def add_loop(
         for link in alarms:
             body.add_alarm(link)
         operands = sorted(hidden.trusts.difference(body.links), key=lambda buffer: buffer.name)
-        visible = visible_columns(cx, hidden.visible, [*variables(chain).values()], operands)
+        visible = visible_columns(
+            cx, hidden.visible, [*variables(chain).values()], operands, Axis.BATCH in lengths
+        )
 
     graph, tensors = body.inside.graph, [own for _, own in body.inputs.values()]
     outputs = list(body.outputs)

@@ -11,15 +11,18 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from compilebackend.passes.ir.products import Shape
+from compilebackend.passes.ir.values import NARROW_FLOATS
 from compilebackend.passes.rewrites.aten.decisions import decided_by
 from compilebackend.passes.rewrites.editing import insert, is_view
 from compilebackend.passes.target import Target
+from compilebackend.torch_private.operators import name_of
 
 aten = torch.ops.aten
 
 MAX_CHEAP_DEPTH = 256  # a deeper product is worth repeating only for a loss, whose logits are all the memory
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm")
 _LOSSES = ("log_softmax_statistics", "_log_softmax", "logsumexp")
+_STATISTICS = ("softmax_statistics", "log_softmax_statistics", "logsumexp")
 # Beside views and pointwise operators.
 _REPEATABLE = (
     *("_softmax", "_safe_softmax", "_log_softmax", "_to_copy", "clone", "masked_fill", "tril", "triu", "cat"),
@@ -65,7 +68,7 @@ def _hint(size: Any) -> int:
 
 
 def _name(node: Node) -> str:
-    return getattr(node.target, "_opname", "")
+    return name_of(node.target)
 
 
 def _in_forward(node: Node) -> bool:
@@ -143,3 +146,15 @@ def _recompute(joint: Graph, region: list[Node], shape: Shape) -> None:
             quadratic = _count(source) >= shape.rows * shape.columns and source.target is not operator.getitem
             if quadratic and _is_repeatable(source) and _name(source) not in _PRODUCTS:
                 region += [source] * (source not in region and "recompute" not in source.meta)
+    _round_scores(region)
+
+
+def _round_scores(region: list[Node]) -> None:
+    """The backward has to find the very scores that the saved statistics are of. A value in half precision is
+    otherwise rounded only in a pass that happens to store it, which moves a weight by several per cent."""
+    scores = [node for node in region if any(_name(user) in _STATISTICS for user in node.users)]
+    for node in scores:
+        moves = is_view(node) or _name(node) in ("where", "masked_fill", "clone")
+        if not moves and node.meta["val"].dtype in NARROW_FLOATS:
+            node.meta["rounded"] = True
+        scores += [each for each in node.all_input_nodes if each in region and each not in scores]

@@ -201,3 +201,11 @@ def test_a_peak_and_its_weights_see_the_same_rounding_of_a_score():
     q, k = torch.full((96, 8), 0.875), torch.zeros(96, 8)
     k[0] = 3.5625  # its scores lie half way between two numbers, and far above the others
     check(fn, *(x.bfloat16() for x in (q, k, torch.ones(96, 3))))
+
+
+def test_the_backward_finds_the_logits_that_the_forward_did_in_half_precision():
+    fn = lambda x, w, b, y: F.cross_entropy((x @ w.T + b)[:-1], y[1:], reduction="sum")
+    x, w = torch.full((258, 8), 0.875), torch.zeros(64, 8)
+    w[0] = 3.5625  # its logits lie half way between two numbers, and far above the others
+    operands = (each.bfloat16().requires_grad_() for each in (x, w, torch.full((64,), 0.03)))
+    assert any(map(loops, check(fn, *operands, torch.ones(258, dtype=torch.int64), atol=0.01, rtol=0.02)))

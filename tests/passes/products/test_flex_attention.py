@@ -169,3 +169,12 @@ def test_making_a_block_mask_never_stores_the_whole_mask(length):
 
     (compiled,) = check(fn, ids, fallbacks=["sort"])
     assert largest(compiled) < length * length / 4
+
+
+def test_each_sequence_skips_by_its_own_mask(monkeypatch):
+    ran, usual = [], blocks._visible_blocks
+    monkeypatch.setattr(blocks, "_visible_blocks", lambda *args: ran.extend(usual(*args)) or ran)
+    starts = torch.tensor([0, 96])
+    mask = mask_of(lambda b, h, i, j: (j >= starts[b]) & (j - starts[b] <= i % 16))
+    check(lambda *qkv: flex_attention(*qkv, block_mask=mask), *heads(), **CLOSE)
+    assert {columns for *_, columns in ran} == {(0, 16), (96, 16)}
