@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_docs import blocks
+
 tomllib = pytest.importorskip("tomllib")
 
 ROOT = Path(__file__).parent.parent
@@ -21,10 +23,21 @@ torch.testing.assert_close(torch.compile(lambda x: x.softmax(-1) + 1, backend="c
 ours = sys.modules["compilebackend"]
 assert ours.__file__.startswith(sys.prefix) and ours.stats()["kernels"] == 1
 """
+RUN_SCRIPTS = """
+import runpy, sys, torch
+for script in sys.argv[1:]:
+    torch.compiler.reset()
+    runpy.run_path(script, run_name="__main__")
+ours = sys.modules["compilebackend"]
+assert ours.__file__.startswith(sys.prefix) and ours.stats()["kernels"]
+"""
 
 
-def run(*command, **keywords):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False, **keywords)
+def run(*command, cwd=None, **variables):
+    env = {**os.environ, "PYTHONPATH": "", **variables}
+    done = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, check=False, cwd=cwd, env=env
+    )
     assert not done.returncode, done.stdout + done.stderr
 
 
@@ -65,17 +78,38 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("make", [wheel, source_zip, git_url])
-def test_it_works_outside_the_checkout_with_no_import_and_no_compiler(make, source, tmp_path):
-    run(sys.executable, "-m", "venv", tmp_path / "venv")
-    python = tmp_path / "venv" / "bin" / "python"
-    run(python, "-m", "pip", "install", "--no-deps", make(source))
-    # The dependencies are borrowed, apart from Triton and this checkout's own installation.
-    (packages,) = (tmp_path / "venv").glob("lib/*/site-packages")
+def installed(package, venv):
+    """The Python of a new environment. It borrows the dependencies, apart from Triton."""
+    run(sys.executable, "-m", "venv", venv)
+    run(venv / "bin" / "python", "-m", "pip", "install", "--no-deps", package)
+    (packages,) = venv.glob("lib/*/site-packages")
     for each in Path(sysconfig.get_path("purelib")).iterdir():
         wanted = "compilebackend" not in each.name and not each.name.startswith("triton")
         if wanted and not (packages / each.name).exists():
             (packages / each.name).symlink_to(each)
+    return venv / "bin" / "python"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("make", [wheel, source_zip, git_url])
+def test_it_works_outside_the_checkout_with_no_import_and_no_compiler(make, source, tmp_path):
+    python = installed(make(source), tmp_path / "venv")
     shutil.rmtree(source)
-    run(python, "-c", USE, cwd=tmp_path, env={**os.environ, "PATH": "", "PYTHONPATH": ""})
+    run(python, "-c", USE, cwd=tmp_path, PATH="")
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+def test_a_wheel_from_a_clone_runs_every_example_of_the_manual(tmp_path):
+    """A clone has only what is committed, so a file that git lacks is missed here too."""
+    run("git", "clone", "--quiet", ROOT, clone := tmp_path / "clone")
+    python = installed(wheel(clone), tmp_path / "venv")
+    scripts = []
+    for page in (clone / "README.md", *sorted(clone.glob("docs/**/*.md"))):
+        if examples := blocks(page, "python"):
+            scripts.append(script := tmp_path / f"page-{page.stem}.py")
+            script.write_text("\n".join(examples))
+    shutil.rmtree(clone)
+    assert len(scripts) >= 8
+    # Inductor, which the benchmark compares with, needs the C++ compiler on the PATH.
+    run(python, "-c", RUN_SCRIPTS, *scripts, cwd=tmp_path, CB_STRICT="1")
