@@ -7,7 +7,6 @@ never see each other's, and nothing of them can reach the disk cache.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import threading
 import weakref
 from collections.abc import Sequence
@@ -22,11 +21,10 @@ from compilebackend import pipeline
 from compilebackend.frontend import recovery
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import warn_once
-from compilebackend.passes.freezing.arrange import Panels, arrange_weights
-from compilebackend.passes.freezing.constants import constants, hoist, split, weights_among
-from compilebackend.passes.freezing.fold import fold_affine
+from compilebackend.passes.freezing.arrange import Panels
+from compilebackend.passes.freezing.constants import split, weights_among
 from compilebackend.passes.freezing.layers import Layer, fake
-from compilebackend.passes.freezing.siblings import concatenate_siblings
+from compilebackend.passes.freezing.order import rewrite_frozen
 from compilebackend.passes.regions import Region
 from compilebackend.program.program import Boxed, kept_once_captured
 from compilebackend.torch_private.per_call import version_of
@@ -46,9 +44,7 @@ def compile_frozen(region: Region, context: Context) -> Boxed | None:
         graph.erase_node(node)
     if not (weights := weights_among(graph, region.static_inputs)):
         return None
-    for rewrite in (fold_affine, concatenate_siblings, functools.partial(arrange_weights, panels=_panels)):
-        hoist(graph, known := constants(graph, weights))
-        rewrite(graph, known)
+    rewrite_frozen(graph, weights, _panels)
     derive, sources = split(graph, weights)
     if not sources:
         return None

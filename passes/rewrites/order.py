@@ -1,4 +1,7 @@
-"""Every rewrite of an FX graph, in the order in which they run, by the graph that each works on."""
+"""Every rewrite of an FX graph, in the order in which they run, by the graph that each works on.
+
+Those of frozen weights need the lowerings, and so have their order in `passes.freezing.order`.
+"""
 
 from __future__ import annotations
 
