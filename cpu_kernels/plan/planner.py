@@ -13,7 +13,7 @@ from compilebackend.cpu_kernels.plan.caches import Prefetch
 from compilebackend.cpu_kernels.plan.cases import LoopCase, cases_of
 from compilebackend.cpu_kernels.plan.interleaving import with_short_axis_unrolled
 from compilebackend.cpu_kernels.plan.positions import with_cheap_positions
-from compilebackend.cpu_kernels.plan.scratch import Blocks, computed_in, roots_of
+from compilebackend.cpu_kernels.plan.scratch import Rectangles, computed_in, roots_of
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.index import INNER, Var
 from compilebackend.passes.ir.nests import Nest, Pass, passes, with_primitive_reductions
@@ -50,7 +50,7 @@ class LoopPlan:
     copies: dict[Var, int]  # outer axes of which several points run together, to share their loads
     sweeps: Sequence[Sweep]
     cases: Sequence[LoopCase]
-    blocks: Blocks | None
+    blocks: Rectangles | None
     streaming_points: int | None  # from this many on, stores pass the caches by
     shared: int = 0  # how many of the leading outer axes the threads divide among them
     points_per_thread: int | None = None  # the least that is worth a thread; None for a nest that runs on one

@@ -23,7 +23,7 @@ MIN_BLOCK_ROWS = 4  # fewer do not repay storing what they share
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocks:
+class Rectangles:
     """The last two outer axes run in rectangles, each of which first fills its scratch memory."""
 
     across: Var  # the axis of the rows; the vector axis is that of the columns
@@ -76,7 +76,7 @@ def kept_between_passes(nest: Nest, work: Sequence[Pass], axis: Var | None, lane
     return kept
 
 
-def blocks_for(nest: Nest, axis: Var | None, lanes: int, width: int, host: Host) -> Blocks | None:
+def blocks_for(nest: Nest, axis: Var | None, lanes: int, width: int, host: Host) -> Rectangles | None:
     others = [var for var in nest.outer if var is not axis]
     if axis is None or not others or not has_blocks(nest):
         return None
@@ -92,7 +92,7 @@ def blocks_for(nest: Nest, axis: Var | None, lanes: int, width: int, host: Host)
     if isinstance(axis.extent, int):  # even blocks
         count = -(-axis.extent // columns)
         columns = -(-axis.extent // (count * width)) * width
-    return Blocks(across, rows, columns, tuple(transposed), tuple(common))
+    return Rectangles(across, rows, columns, tuple(transposed), tuple(common))
 
 
 def _common(nest: Nest, axis: Var, across: Var, lanes: int, transposed: Collection[Expr]) -> list[Expr]:

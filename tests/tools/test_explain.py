@@ -10,7 +10,7 @@ import torch
 import compilebackend
 from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from compilebackend.tools.explain import picture
-from compilebackend.tools.explain.facts import Step
+from compilebackend.tools.explain.facts import StepFacts
 
 
 def pipeline_of_three(x, weight):
@@ -172,7 +172,9 @@ def test_the_page_stands_alone_and_the_users_text_stays_text(tmp_path, device):
 
 def test_boxes_never_overlap_and_lie_below_their_sources():
     sources = [(), *[(0,)] * 9, (1, 9), (), (0, 10)]
-    drawn = picture.draw([Step("kernel", "k", "cpu", ("aten.add",), (), 0, after=each) for each in sources])
+    drawn = picture.draw(
+        [StepFacts("kernel", "k", "cpu", ("aten.add",), (), 0, after=each) for each in sources]
+    )
     assert len({(box.x, box.y) for box in drawn.boxes}) == len(sources) and len(drawn.edges) == 13
     for box in drawn.boxes:
         assert all(drawn.boxes[source].y < box.y for source in box.step.after)

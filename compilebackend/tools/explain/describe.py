@@ -15,11 +15,11 @@ from compilebackend.passes.ir.sizes import hint, product
 from compilebackend.passes.ir.steps import Call, Routine, Strided, Variable, leaves
 from compilebackend.passes.schedule.traffic import bytes_moved
 from compilebackend.pipeline import Compiled
-from compilebackend.tools.explain.facts import Binary, Capture, Graph, Kind, Refusal, Step
+from compilebackend.tools.explain.facts import Binary, Capture, GraphFacts, Kind, RefusalFacts, StepFacts
 from compilebackend.tools.explain.retarget import plan_for
 
 
-def describe_graph(compiled: Compiled, target: str | None) -> Graph:
+def describe_graph(compiled: Compiled, target: str | None) -> GraphFacts:
     if target is not None:
         compiled = plan_for(compiled, target, torch.device("cuda", 0))
     captured = {step for run in compiled.capture.runs for step in run.steps} if compiled.capture else set()
@@ -39,9 +39,9 @@ def describe_graph(compiled: Compiled, target: str | None) -> Graph:
         for made in _made_by(step):
             # Several steps may each fill a part of one storage.
             makers[made] = [position] if made in reads else [*makers.get(made, ()), position]
-    refusals = (Refusal(a.operator, b.operator, why.value, b.line) for a, b, why in compiled.refusals)
+    refusals = (RefusalFacts(a.operator, b.operator, why.value, b.line) for a, b, why in compiled.refusals)
     role, listing = compiled.region.role.value, compiled.program.listing
-    return Graph(role, steps, list(dict.fromkeys(refusals)), _capture(compiled, steps), listing)
+    return GraphFacts(role, steps, list(dict.fromkeys(refusals)), _capture(compiled, steps), listing)
 
 
 def _made_by(step: Kernel | Call) -> list[Any]:
@@ -50,7 +50,7 @@ def _made_by(step: Kernel | Call) -> list[Any]:
     return [*dict.fromkeys(each.storage for each in results if isinstance(each, Buffer)), *names]
 
 
-def _capture(compiled: Compiled, steps: list[Step]) -> Capture | None:
+def _capture(compiled: Compiled, steps: list[StepFacts]) -> Capture | None:
     if (plan := compiled.capture) is not None:
         return Capture([run.launches for run in plan.runs], list(map(str, plan.skips)))
     on_gpu = any(step.device.startswith("cuda") for step in steps)
@@ -73,12 +73,12 @@ def _origins(step: Kernel | Call) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(operators), tuple(lines)
 
 
-def _kernel(kernel: Kernel, code: str, binary: Binary | None) -> Step:
+def _kernel(kernel: Kernel, code: str, binary: Binary | None) -> StepFacts:
     size, device = sum(map(bytes_moved, kernel.nests)), str(kernel.device)
-    return Step("kernel", kernel.name, device, *_origins(kernel), size, "", kernel.text, code, binary)
+    return StepFacts("kernel", kernel.name, device, *_origins(kernel), size, "", kernel.text, code, binary)
 
 
-def _call(call: Call) -> Step:
+def _call(call: Call) -> StepFacts:
     arrays = [leaf.array for leaf in leaves((call.args, call.kwargs)) if isinstance(leaf, Strided)]
     size = sum(min(hint(product(a.shape)) * a.dtype.itemsize, a.buffer.bytes_hint) for a in arrays)
     size += sum(buffer.bytes_hint for buffer in (*call.produces, *call.writes))
@@ -87,4 +87,4 @@ def _call(call: Call) -> Step:
     device = max(map(str, call.devices), default="cpu")
     name, code = (call.target.name, call.target.source) if isinstance(call.target, Routine) else (name, "")
     name = call.target.name if isinstance(call.target, Blocks) else name
-    return Step(kind, name, device, *_origins(call), size, call.reason, code=code)
+    return StepFacts(kind, name, device, *_origins(call), size, call.reason, code=code)

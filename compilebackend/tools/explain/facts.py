@@ -29,7 +29,7 @@ class Binary:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class StepFacts:
     kind: Kind
     name: str
     device: str
@@ -49,7 +49,7 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
-class Refusal:
+class RefusalFacts:
     first: str
     second: str
     reason: str
@@ -68,10 +68,10 @@ class Capture:
 
 
 @dataclasses.dataclass(frozen=True)
-class Graph:
+class GraphFacts:
     role: str  # inference, forward, backward or subgraph
-    steps: list[Step]
-    refused_fusions: list[Refusal]
+    steps: list[StepFacts]
+    refused_fusions: list[RefusalFacts]
     cuda_graphs: Capture | None  # None if nothing runs on a GPU
     program: str  # empty for a named target, whose program is never built
 
@@ -94,7 +94,7 @@ class Fake:
     snippet: str
 
 
-def totals_text(steps: list[Step]) -> str:
+def totals_text(steps: list[StepFacts]) -> str:
     nouns = {"kernel": "kernel", "library": "library call", "aten": "ATen call"}
     parts = [counted(sum(step.kind == kind for step in steps), noun) for kind, noun in nouns.items()]
     return f"{', '.join(parts)}, {amount(sum(step.bytes for step in steps))} moved"

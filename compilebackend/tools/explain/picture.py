@@ -6,7 +6,7 @@ import statistics
 import textwrap
 from typing import NamedTuple
 
-from compilebackend.tools.explain.facts import Step
+from compilebackend.tools.explain.facts import StepFacts
 
 # In pixels.
 BOX_WIDTH, BOX_HEIGHT = 196, 62
@@ -18,7 +18,7 @@ LABEL_CHARACTERS, LABEL_LINES = 27, 2
 
 class Box(NamedTuple):
     position: int
-    step: Step
+    step: StepFacts
     x: int
     y: int
     label: list[str]
@@ -31,7 +31,7 @@ class Picture(NamedTuple):
     edges: list[str]  # SVG paths
 
 
-def draw(steps: list[Step]) -> Picture:
+def draw(steps: list[StepFacts]) -> Picture:
     """Each step takes the first row below its sources that has room, as nearly beneath them as it can."""
     boxes: list[Box] = []
     free: dict[int, list[int]] = {}  # the left edges of each row's empty places
@@ -48,7 +48,7 @@ def draw(steps: list[Step]) -> Picture:
     return Picture(width, max((box.y for box in boxes), default=0) + BOX_HEIGHT + ROW_GAP // 2, boxes, edges)
 
 
-def _label(step: Step) -> list[str]:
+def _label(step: StepFacts) -> list[str]:
     names = dict.fromkeys(operator.split(".")[1] for operator in step.operators)
     text = ", ".join(names) if step.kind == "kernel" else step.name.removeprefix("aten.")
     return textwrap.wrap(text, LABEL_CHARACTERS, max_lines=LABEL_LINES, placeholder=" …")

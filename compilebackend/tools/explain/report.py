@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jinja2
 
 from compilebackend.tools.explain import picture
-from compilebackend.tools.explain.facts import Fake, Graph, GraphBreak, Step, totals_text
+from compilebackend.tools.explain.facts import Fake, GraphBreak, GraphFacts, StepFacts, totals_text
 from compilebackend.tools.text import amount, counted
 
 MAX_POSITIONS = 4  # listed for a step that repeats
@@ -24,7 +24,7 @@ class Entry(NamedTuple):
 
     head: str
     details: Sequence[str] = ()
-    step: Step | None = None
+    step: StepFacts | None = None
     positions: Sequence[int] = ()  # at which the step occurs
 
 
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 class Report:
     name: str
     target: str | None
-    graphs: list[Graph] = dataclasses.field(default_factory=list)
+    graphs: list[GraphFacts] = dataclasses.field(default_factory=list)
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
     fakes: list[Fake] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -60,7 +60,7 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report on {self.title}: {self.summary}>"
 
-    def sections(self) -> list[tuple[str, list[Entry], Graph | None]]:
+    def sections(self) -> list[tuple[str, list[Entry], GraphFacts | None]]:
         notes = {
             "Graph breaks": [Entry(each.reason, [each.line]) for each in self.graph_breaks],
             "Fake kernels": [Entry(f"{f.operator} {f.description}", [f.snippet]) for f in self.fakes],
@@ -86,8 +86,8 @@ class Report:
         return "".join(c if c.isprintable() or c == "\n" else " " for c in "\n".join(parts))
 
 
-def _entries(graph: Graph) -> Iterator[Entry]:
-    repeats: dict[Step, list[int]] = {}  # thirty layers have the steps of one
+def _entries(graph: GraphFacts) -> Iterator[Entry]:
+    repeats: dict[StepFacts, list[int]] = {}  # thirty layers have the steps of one
     for position, step in enumerate(graph.steps):
         repeats.setdefault(step, []).append(position)
     for step, positions in repeats.items():
