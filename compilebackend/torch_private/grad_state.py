@@ -1,9 +1,6 @@
-"""Autograd's modes and wrappers, as they show in Dynamo's graph, during tracing and inside an operator."""
+"""Autograd's modes and wrappers, as they show in Dynamo's graph and during tracing."""
 
 from __future__ import annotations
-
-import contextlib
-from collections.abc import Iterator
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -19,19 +16,6 @@ versions_kept = torch.autograd._unsafe_preserve_version_counter
 
 def is_written(tensor: torch.Tensor) -> bool:
     return not tensor.is_inference() and tensor._version > 0
-
-
-def in_dual_level() -> bool:
-    """Whether forward derivatives are being taken."""
-    return torch.autograd.forward_ad._current_level >= 0
-
-
-@contextlib.contextmanager
-def autograd_inside_operator() -> Iterator[None]:
-    """The dispatcher turns autograd off below it, and `enable_grad` alone does not undo that."""
-    key = torch._C.DispatchKey.AutogradFunctionality
-    with torch._C._SetExcludeDispatchKeyGuard(key, False), torch.enable_grad():
-        yield
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:

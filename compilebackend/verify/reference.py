@@ -102,10 +102,6 @@ class Excerpt:
         graph.output(copies[result])
         return Excerpt(tuple(given), graph)
 
-    @property
-    def operators(self) -> list[Node]:
-        return [node for node in self.graph.nodes if isinstance(node.target, OpOverload)]
-
     def run(self, inputs: Sequence[Any], change: Change | None = None) -> Tensor:
         """`change` is applied to each operator's results. The inputs are left as they are."""
         values = dict(zip(self.graph.find_nodes(op="placeholder"), inputs))

@@ -4,8 +4,9 @@ import os
 import pytest
 import torch
 
+from compilebackend.passes.propagation.signature import tensors_in
 from compilebackend.tools import cli
-from compilebackend.tools.bench.cases import Step, bytes_of, tensors_in
+from compilebackend.tools.bench.cases import Step, bytes_of
 from compilebackend.tools.bench.contenders import choose
 from compilebackend.tools.bench.models import Config, Transformer
 from compilebackend.tools.bench.workloads import SUITES

@@ -89,7 +89,7 @@ def test_right_training_steps_pass_and_only_the_first_is_compared(comparisons, d
 
     compiled = verifying(step, dynamic)
     watched, count = run(compiled), comparisons.call_count
-    operators = {str(node.target) for call in comparisons.call_args_list for node in call.args[0].operators}
+    operators = {str(node.target) for call in comparisons.call_args_list for node in call.args[0].graph.nodes}
     assert {"aten.argmax.default", "aten.native_layer_norm_backward.default"} <= operators
     torch.testing.assert_close(run(compiled), watched, rtol=0, atol=0)
     assert comparisons.call_count == count

@@ -114,25 +114,6 @@ def test_versions_kept_hides_a_write():
     assert not grad_state.is_written(x)
 
 
-def test_in_dual_level_follows_forward_mode():
-    with torch.autograd.forward_ad.dual_level():
-        assert grad_state.in_dual_level()
-    assert not grad_state.in_dual_level()
-
-
-def test_autograd_can_be_turned_on_inside_an_operator():
-    def kernel(x):
-        with grad_state.autograd_inside_operator():
-            return torch.autograd.grad((x := x.detach().requires_grad_()) * 3, x)[0]
-
-    with (
-        torch.library._scoped_library("cb_private", "IMPL") as library,
-        torch._C._AutoDispatchBelowAutograd(),
-    ):
-        library.impl("read", kernel, "CompositeExplicitAutograd")
-        assert torch.ops.cb_private.read(torch.ones(())) == 3
-
-
 def test_a_functional_tensor_gives_up_its_tensor_and_its_storage():
     with FunctionalTensorMode():
         x, y = (FunctionalTensor.to_functional(each) for each in PLAIN)

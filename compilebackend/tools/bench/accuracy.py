@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from compilebackend.tools.bench.cases import Case, Step, bytes_of, tensors_in
+from compilebackend.passes.propagation.signature import tensors_in
+from compilebackend.tools.bench.cases import Case, Step, bytes_of
 
 Results = dict[str, list[Tensor]]  # the tensors of one group share one relative error
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from compilebackend.tools.bench.cases import Case, tensors_in
+from compilebackend.passes.propagation.signature import tensors_in
+from compilebackend.tools.bench.cases import Case
 from compilebackend.tools.bench.compare import compare, progress_bar
 from compilebackend.tools.bench.contenders import choose
 from compilebackend.tools.bench.results import Comparison

@@ -10,13 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from compilebackend.torch_private.trees import tree_leaves, tree_map_only
+from compilebackend.passes.propagation.signature import tensors_in
+from compilebackend.torch_private.trees import tree_map_only
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:
