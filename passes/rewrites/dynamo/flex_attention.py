@@ -60,7 +60,8 @@ def flex_as_products(
         weights = aten._safe_softmax(scores, -1)
         result = _grouped(torch.matmul, weights.to(dtype), v)
         result = result.permute(*order).contiguous().permute(*map(order.index, range(4)))
-        return result, _LogSumExp.apply(scores, weights) / math.log(2), scores.detach().amax(-1) / math.log(2)
+        logarithms = _LogSumExp.apply(scores, weights, v), scores.detach().amax(-1)
+        return result, logarithms[0] / math.log(2), logarithms[1] / math.log(2)
 
 
 def _grouped(multiply: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
@@ -113,10 +114,11 @@ class _LogSumExp(torch.autograd.Function):
     """Its derivative is the weights. Autograd's own would be NaN in a row that sees nothing."""
 
     @staticmethod
-    def forward(ctx: Any, scores: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(weights)
+    def forward(ctx: Any, scores: Tensor, weights: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(weights, v)
         return scores.logsumexp(-1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad[..., None] * ctx.saved_tensors[0], None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
+        weights, v = ctx.saved_tensors
+        return grad[..., None] * weights, None, v.new_zeros(v.shape)  # eager's `v` always has a gradient

@@ -178,3 +178,8 @@ def test_each_sequence_skips_by_its_own_mask(monkeypatch):
     mask = mask_of(lambda b, h, i, j: (j >= starts[b]) & (j - starts[b] <= i % 16))
     check(lambda *qkv: flex_attention(*qkv, block_mask=mask), *heads(), **CLOSE)
     assert {columns for *_, columns in ran} == {(0, 16), (96, 16)}
+
+
+def test_the_log_sum_exp_alone_gives_the_values_a_gradient_of_zero(trains_on_a_cpu):
+    fn = lambda *qkv: flex_attention(*qkv, return_lse=True)[1]
+    assert_in_blocks(check(fn, *heads(requires_grad=True), **CLOSE), False)
