@@ -68,7 +68,7 @@ class Compilation:
             fw_compiler=functools.partial(self._compile, Role.FORWARD),
             bw_compiler=torch.compiler.disable(functools.partial(self._compile, Role.BACKWARD)),
             partition_fn=functools.partial(
-                rewrite_joint, targets=devices.target, fused_rng=self.settings.rng == "fused"
+                rewrite_joint, targets=devices.targets(self.settings), fused_rng=self.settings.rng == "fused"
             ),
             decompositions=INTO_COPIES,
         )

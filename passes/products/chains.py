@@ -38,7 +38,8 @@ def moved(stage: Stage, loops: Mapping[Var, Var], rewriter: Rewriter) -> Stage:
     """With other `loops`. The rewriter gives the old ones in terms of them."""
     stage = stage.rewritten(rewriter)
     if (matmul := Matmul.of(stage)) and matmul.depth in loops:
-        stage = matmul.finished(values.dot(*matmul.dot.args, (loops[matmul.depth],), matmul.dtype))
+        a, b = matmul.dot.args
+        stage = matmul.finished(values.dot(a, b, (loops[matmul.depth],), matmul.dtype))
     outer, inner = (tuple(loops.get(var, var) for var in group) for group in (stage.outer, stage.inner))
     return dataclasses.replace(stage, outer=outer, inner=inner)
 
@@ -101,7 +102,8 @@ def _walk(read: Expr, dims: Sequence[int]) -> Run | None:
     position = _position(read.indices, read.buffer.shape, dims)
     if not position.is_affine or position.offset != 0:
         return None
-    run = tuple(sorted((var for var, _ in position.terms), key=lambda var: -sizes.hint(position.factor(var))))  # type: ignore[arg-type,misc]
+    terms = sorted(position.terms, key=lambda term: -sizes.hint(term[1]))
+    run = tuple(var for var, _ in terms if isinstance(var, Var))
     extents = [var.extent for var in run]
     whole = sizes.product(extents) == sizes.product(read.buffer.shape[dim] for dim in dims)
     return run if whole and tuple(map(position.factor, run)) == sizes.dense_strides(extents) else None

@@ -39,6 +39,11 @@ def is_unusual(value: Expr) -> Expr:
     return ~(abs(value) < LIMIT)
 
 
+def _has_unusual(cx: Builder, x: Array) -> Expr:
+    (found,) = cx.reduce("max", x.shape, range(x.rank), lambda at: is_unusual(x.at(at)).to(torch.int32))
+    return found.reshape([]).at(()).ne(0)
+
+
 def _conditions(value: Expr, holds: bool = True) -> Iterator[Index | None]:
     """Forms that are all at least 0 just where `value` is `holds`. None stands for any other condition."""
     if value.op == "nonneg":
@@ -94,12 +99,7 @@ def visible_columns(
             cx.reduce(how, shape, [2], functools.partial(placed, where(visible, position, none)))[0]
             for how, none in (("min", end), ("max", -1))
         )
-    odd = values.FALSE
-    for x in map(Array.of, trusted):
-        (found,) = cx.reduce(
-            "max", x.shape, range(x.rank), lambda at, x=x: is_unusual(x.at(at)).to(torch.int32)
-        )  # type: ignore[misc]
-        odd |= found.reshape([]).at(()).ne(0)
+    odd = functools.reduce(Expr.__or__, (_has_unusual(cx, Array.of(each)) for each in trusted), values.FALSE)
     ends = []
     for how, x, limit in (("min", first, 0), ("max", last, end)):
         own = lambda at, x=x, limit=limit: where((last.at(at) < first.at(at)) | odd, limit, x.at(at))

@@ -33,8 +33,8 @@ def fuse_products(graph: Graph[Stage], options: Options) -> tuple[Graph[Stage], 
     if not any(_is_seed(step, options) for step in graph.steps):
         return graph, []
     graph, tried, stored = prune(inline(prune(graph), options.target)), set(), []  # type: ignore[arg-type]
-    while seed := next((s for s in graph.steps if _is_seed(s, options) and s.buffer not in tried), None):
-        assert isinstance(seed, Stage)
+    seeds = lambda: (s for s in graph.steps if isinstance(s, Stage) and _is_seed(s, options))
+    while seed := next((each for each in seeds() if each.buffer not in tried), None):
         tried.add(seed.buffer)
         try:
             graph = _Fusion(graph, seed, options).result()

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -108,8 +108,8 @@ class _Proof:
         if op == "const":
             return None if math.isnan(value.number) else Range(value.number, value.number)
         if op == "index":
-            bounds = value.index.bounds or (None, None)
-            return Range(*(n if type(n) is int else far for n, far in zip(bounds, (-_HUGE, _HUGE))))
+            low, high = value.index.bounds or (None, None)
+            return Range(low if type(low) is int else -_HUGE, high if type(high) is int else _HUGE)
         if op == "read":
             found = self._read(value.buffer)
             return found and (
@@ -118,8 +118,9 @@ class _Proof:
         if op == "where" and args[0] and args[0].low == args[0].high:
             args = [args[0], *[args[1 if args[0].low else 2]] * 2]
         elif op == "where":
-            args = [args[0], self._chosen(*value.args[:2], True), self._chosen(*value.args[::2], False)]
-        rule = (_LOGIC if value.dtype == torch.bool else {}).get(op) or _RULES.get(op)
+            condition, yes, no = value.args
+            args = [args[0], self._chosen(condition, yes, True), self._chosen(condition, no, False)]
+        rule: Any = (_LOGIC if value.dtype == torch.bool else {}).get(op) or _RULES.get(op)
         if op in ("where", "dot"):
             rule = (lambda _, a, b: [*a[:2], *b[:2]]) if op == "where" else _sum_of_products
         if rule is None or None in args or not (bounds := _hull(rule(*args))):

@@ -60,8 +60,8 @@ def block_lengths(chain: Chain, block_bytes: int) -> dict[Axis, Size]:
     return lengths
 
 
-def _factor(term: tuple[Any, Size]) -> int:
-    return hint(term[1])
+def _fastest(index: Index) -> Any:
+    return min(index.terms, key=lambda term: hint(term[1]))[0]
 
 
 def _width(side: tuple[int, Axis, int]) -> int:
@@ -124,13 +124,13 @@ class _Body:
         """Operands from outside are laid out for a product once, before the loop."""
         if not (matmul := Matmul.of(stage)):
             return stage
-        operands = [
+        a, b = [
             read
             if read.buffer in self.links
             else self._input(matrix(self.cx, as_array(read, over))).at([var.index for var in over])
             for read, over in zip(matmul.dot.args, matmul.operand_axes)
         ]
-        return matmul.finished(values.dot(*operands, (matmul.depth,), matmul.dtype))
+        return matmul.finished(values.dot(a, b, (matmul.depth,), matmul.dtype))
 
     def _redirected(self, read: Expr) -> Expr:
         if read.op != "read":
@@ -169,9 +169,7 @@ class _Body:
             if original.buffer in self.cx.graph.stored:
                 self.cx.fix(original.buffer)
             place = flatten(original.coords, original.buffer.strides)
-            steps = tuple(
-                place.factor(min(at.terms, key=_factor)[0]) if at.terms else 0 for at in link.restored.indices
-            )
+            steps = tuple(place.factor(_fastest(at)) if at.terms else 0 for at in link.restored.indices)
             if (
                 original.buffer not in self.cx.graph.flexible
                 and flatten(link.restored.indices, steps) is place
