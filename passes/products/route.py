@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import torch
 
@@ -71,6 +72,10 @@ def _by_library(cx: Builder, a: Array, b: Array, bias: Array | None) -> Array:
     if a.rank > 3:
         a, b = (x.reshape([sizes.product(shape[:-2]), *x.shape[-2:]]) for x in (a, b))
     op = aten.addmm.default if bias else aten.mm.default if a.rank == 2 else aten.bmm.default
-    operands = [*([readable(cx, bias, [1])] if bias else []), matrix(cx, a), matrix(cx, b)]
+    operands: list[Any] = [*([readable(cx, bias, [1])] if bias else []), matrix(cx, a), matrix(cx, b)]
+    dtype = a.dtype
+    if cx.origin.operator == str(aten.bmm.dtype):  # few devices have it, so only where it was asked for
+        op, dtype = aten.bmm.dtype, torch.float32
+        operands.append(dtype)
     flat = (*a.shape[:-1], b.shape[-1])
-    return cx.call(op, operands, Meta(flat, sizes.dense_strides(flat), a.dtype, cx.device)).reshape(shape)
+    return cx.call(op, operands, Meta(flat, sizes.dense_strides(flat), dtype, cx.device)).reshape(shape)

@@ -13,7 +13,7 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Strided
-from compilebackend.passes.ir.values import Expr
+from compilebackend.passes.ir.values import NARROW_FLOATS, Expr
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.layouts import readable
 from compilebackend.passes.lowering.ops.padding import padded, plan_padding
@@ -86,6 +86,13 @@ def _product(cx: Builder, a: Array, b: Array, bias: Array | None = None) -> Arra
 def matmul(cx: Builder, a: Array, b: Array) -> Array:
     require(a.dtype == b.dtype != torch.bool, "operands of dtypes that eager refuses")
     return _product(cx, a, b)
+
+
+@lowers("bmm.dtype")
+def widening_matmul(cx: Builder, a: Array, b: Array, dtype: torch.dtype) -> Array:
+    narrow = a.dtype == b.dtype and a.dtype in NARROW_FLOATS
+    require(narrow and dtype == torch.float32 and cx.device.type == "cuda", "not from 16 bits to 32 on a GPU")
+    return as_reduction(cx, a, b) if is_small(cx, a, b) else cx.matmul(a, b, dtype)
 
 
 @lowers("addmm.default baddbmm.default")

@@ -101,6 +101,8 @@ class _Scores(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor) -> Tensor:
         ctx.save_for_backward(q, k)
         wide = torch.promote_types(q.dtype, torch.float32)
+        if wide != q.dtype and _has_tensor_cores(q.device):  # which the widened operands would go without
+            return torch.bmm(q.flatten(0, 1), k.flatten(0, 1).mT, wide).unflatten(0, q.shape[:2])
         return q.to(wide) @ k.to(wide).mT
 
     @staticmethod
@@ -108,6 +110,13 @@ class _Scores(torch.autograd.Function):
         q, k = ctx.saved_tensors
         grad = grad.to(q.dtype)
         return grad @ k, grad.mT @ q
+
+
+def _has_tensor_cores(device: torch.device) -> bool:
+    """For both 16-bit floats, and cuBLAS to give their products in float32."""
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
 
 
 class _LogSumExp(torch.autograd.Function):

@@ -54,13 +54,17 @@ for _key in ("CompositeExplicitAutograd", "Meta"):
 def recompute_wide_products(joint: Graph, targets: Callable[[torch.device], Target | None]) -> None:
     for node in list(joint.nodes):
         if _name(node) in _PRODUCTS and _in_forward(node) and "recompute" not in node.meta:
-            fake, depth = node.meta["val"], node.args[-1].meta["val"].shape[-2]
+            fake, depth = node.meta["val"], _right_operand(node).meta["val"].shape[-2]
             shape, target = Shape.of([*fake.shape, depth], _hint), targets(fake.device)
             if target and shape.is_wide(target.wide_bytes // fake.itemsize):
                 region = _region(node, shape)
                 has_loss = any(_name(user) in _LOSSES for each in region for user in each.users)
                 if has_loss or shape.depth <= MAX_CHEAP_DEPTH:
                     _recompute(joint, region, shape)
+
+
+def _right_operand(product: Node) -> Node:
+    return [each for each in product.args if isinstance(each, Node)][-1]
 
 
 def _hint(size: Any) -> int:

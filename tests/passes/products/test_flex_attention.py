@@ -183,3 +183,13 @@ def test_each_sequence_skips_by_its_own_mask(monkeypatch):
 def test_the_log_sum_exp_alone_gives_the_values_a_gradient_of_zero(trains_on_a_cpu):
     fn = lambda *qkv: flex_attention(*qkv, return_lse=True)[1]
     assert_in_blocks(check(fn, *heads(requires_grad=True), **CLOSE), False)
+
+
+@pytest.mark.parametrize("rows", [2, pytest.param(48, marks=pytest.mark.long)])
+def test_a_gpu_multiplies_half_precision_operands_without_widening_them(cuda, rows):
+    mask = mask_of(lambda b, h, i, j: i + 20 >= j, rows, 48, cuda)
+    fn = lambda *qkv: flex_attention(*qkv, block_mask=mask, enable_gqa=True, return_lse=True)
+    operands = heads(rows, 48, 2, device=cuda, dtype=torch.float16, requires_grad=rows > 2)
+    forward, *_ = check(fn, *operands, atol=5e-3, rtol=5e-3)
+    assert forward.region.module.graph.find_nodes(op="call_function", target=torch.ops.aten.bmm.dtype)
+    assert largest(forward) < 8 * 48 * 48 * 2
