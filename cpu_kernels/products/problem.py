@@ -20,6 +20,7 @@ MIN_CHANNELS = 8  # with fewer, a tap is too short a piece to copy
 MAX_TAPS = MAX_DEPTH // MIN_CHANNELS
 MIN_COLUMNS = 8  # with fewer, most of a tile is padding
 SLAB_ROWS = 48  # of `a`, packed together: whole cache lines and whole strips, whichever way `a` is stored
+NEAR_SLAB_ROWS = 12  # a slab that is computed row by row is this low, and stays in the first cache
 BLOCK_BYTES_PER_LANE = 32 << 10  # half the second cache, which grows with the vectors, holds a block of `b`
 # A short `a` that is read in place can be passed over often. Blocks are then this small, so that the next one
 # fits beside the current.
@@ -30,6 +31,7 @@ PACKING_COST = 0.8
 # Threads even out their speeds a unit at a time, so tall products are cut further, into no fewer rows than
 # repay packing `b` again.
 UNITS_PER_THREAD, PART_ROWS = 16, 256
+STREAMED_ROWS = 512
 
 
 class Tile(NamedTuple):
@@ -64,6 +66,20 @@ class Form(enum.IntEnum):
     PACKED_B = 1  # in panels already: see `Problem.on_panels`
     WINDOWS_A = 2  # `a` is a channels-last image: a row is a pixel, and its taps are the pixels around
     WINDOWS_B = 4  # `b` is one: a channel is a pixel, and the columns are its taps, each in whole panels
+    COMPUTED_A = 8  # a kernel computes each slab of `a`, from its `Source`
+
+
+class Source(NamedTuple):
+    """The memory behind an `a` that outweighs `b`, and so is the one to prefetch. Its steps are in bytes.
+
+    Rows, or channels, that are stored or scaled together are a grain, which no slab divides.
+    """
+
+    row_grain: Any = 1
+    channel_grain: Any = 1
+    offset: Any = 0
+    row_step: Any = 0  # from one grain to the next
+    channel_step: Any = 0
 
 
 class Window(NamedTuple):
@@ -113,6 +129,7 @@ class Problem(NamedTuple):
     b_tap_down: Any = 0
     b_tap_across: Any = 0
     window: Window = Window()
+    source: Source = Source()
 
     def on_panels(self, tile: Tile) -> Problem:
         """With `b` as (panel, block, tap, channel of the block, column of the panel)."""
@@ -128,12 +145,21 @@ class Blocking(NamedTuple):
     row_parts: Any
     column_parts: Any
     a_in_place: Any  # it needs no packing
+    slab_rows: Any
     block_channels: Any
     block_bytes: Any  # of packed `b`
-    # While one block is multiplied, the next is prefetched: lines of this length and pitch, at this rate.
+    # The next block, or the next slab's source, is prefetched: lines of this length and pitch, at this rate.
     ahead_length: Any
     ahead_pitch: Any
     ahead_step: Any
+
+
+class Callee(NamedTuple):
+    """A kernel that the routine runs on rectangles. Its arguments are among those after the routine's own."""
+
+    address: Any = 0
+    first_argument: Any = 0
+    places: tuple[Any, ...] = (0,) * 6  # of the arguments that are set for each rectangle
 
 
 class Table(NamedTuple):
@@ -141,9 +167,9 @@ class Table(NamedTuple):
 
     problem: Problem
     blocking: Blocking
-    epilogue: Any  # a kernel's address, or 0
-    epilogue_arguments: Any
-    bounds: tuple[Any, ...]  # the slots for its first row, rows, first column and columns
+    prologue: Callee
+    epilogue: Callee
+    arguments: Any  # of both
 
 
 def words(tree: Any) -> list[Any]:
@@ -165,10 +191,13 @@ def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Block
     """The order of each sum depends on the sizes alone, so no result changes with the number of threads."""
     batch = math.prod(each.extent for each in problem.batches)
     if not (results := batch * problem.rows * problem.columns):
-        return Blocking(1, 0, 1, 1, 0, 1, 0, 0, 0, 0)
-    channels = block_channels(problem.channels, problem.taps, tile)
+        return Blocking(1, 0, 1, 1, 0, 1, 1, 0, 0, 0, 0)
+    source, streams = problem.source, bool(problem.source.row_step or problem.source.channel_step)
+    channels = block_channels(problem.channels, problem.taps, tile, source.channel_grain)
     depth, panels = channels * problem.taps, ceil_div(problem.columns, tile.columns)
-    is_plain = itemsize == 4 and problem.a_channel == 1 and not problem.form & Form.WINDOWS_A
+    is_plain = (
+        itemsize == 4 and problem.a_channel == 1 and not problem.form & (Form.WINDOWS_A | Form.COMPUTED_A)
+    )
     in_place = tile.reads_in_place and is_plain
     budget = (
         SMALL_BLOCK_BYTES if in_place and problem.rows <= SHORT_ROWS else BLOCK_BYTES_PER_LANE * tile.lanes
@@ -188,14 +217,23 @@ def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Block
         for across in (1, shares // row_parts)
     ]
     row_parts, column_parts = min(options, key=slowest_share)
+    if streams:  # a unit's sums, and the pages of its source, are still at hand for its next block
+        row_parts *= max(problem.rows // (row_parts * STREAMED_ROWS), 1)
     if shares > 1:
         least = SLAB_ROWS if problem.form & Form.PACKED_B else PART_ROWS
         wanted = ceil_div(UNITS_PER_THREAD * shares, batch * row_parts * column_parts)
         row_parts *= max(min(wanted, problem.rows // (row_parts * least)), 1)
     units, columns = batch * row_parts * column_parts, ceil_div(panels, column_parts) * tile.columns
-    ahead = _ahead(problem, tile, itemsize, channels, columns, ceil_div(problem.rows, row_parts * tile.rows))
+    slab = ceil_div(SLAB_ROWS, source.row_grain) * source.row_grain
+    if problem.form & Form.COMPUTED_A and source.row_grain == 1 and source.channel_step < source.row_step:
+        slab = NEAR_SLAB_ROWS
+    if streams:
+        ahead = _source_ahead(source, tile, slab, channels, columns)
+    else:
+        strips = ceil_div(problem.rows, row_parts * tile.rows)
+        ahead = _ahead(problem, tile, itemsize, channels, columns, strips)
     parts = (min(shares, units), units, row_parts, column_parts)
-    return Blocking(*parts, in_place, channels, 4 * (depth + 1) * columns, *ahead)
+    return Blocking(*parts, in_place, slab, channels, 4 * (depth + 1) * columns, *ahead)
 
 
 def _ahead(
@@ -210,9 +248,19 @@ def _ahead(
     return adjacent * length * itemsize, pitch * itemsize, 0 if problem.form & Form.WINDOWS_B else step
 
 
-def block_channels(channels: int, taps: int, tile: Tile) -> int:
+def _source_ahead(source: Source, tile: Tile, rows: int, channels: int, columns: int) -> tuple[int, int, int]:
+    """How to prefetch the source of one slab while another is multiplied."""
+    grains = rows // source.row_grain, channels // source.channel_grain
+    (adjacent, length), (pitch, lines) = sorted(zip((source.row_step, source.channel_step), grains))
+    chances = ceil_div(rows, tile.rows) * (columns // tile.columns) * ceil_div(channels, tile.unrolled)
+    step = ceil_div(9 * lines * (adjacent * length + LINE_BYTES // 2), 8 * chances)
+    return adjacent * length, pitch, min(step, 2 * LINE_BYTES)
+
+
+def block_channels(channels: int, taps: int, tile: Tile, together: int = 1) -> int:
     """Even blocks of about the usual depth, in multiples of what one copy moves, as far as that fits."""
     grain = min(tile.columns, 1 << (MAX_DEPTH // taps).bit_length() - 1)
+    grain = ceil_div(grain, together) * together
     usual = max(DEPTH // taps // grain, 1) * grain
     most = MAX_DEPTH // taps // grain * grain
     blocks = max(round(channels / usual), ceil_div(channels, most))

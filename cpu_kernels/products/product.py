@@ -13,8 +13,9 @@ import torch
 
 from compilebackend.cpu_kernels.build import build_as_given
 from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
-from compilebackend.cpu_kernels.products import epilogue
+from compilebackend.cpu_kernels.products import epilogue, prologue
 from compilebackend.cpu_kernels.products.problem import (
+    Callee,
     Problem,
     Table,
     Tile,
@@ -22,7 +23,7 @@ from compilebackend.cpu_kernels.products.problem import (
     mapped,
     words,
 )
-from compilebackend.cpu_kernels.products.routine import MAX_EPILOGUE_ARGUMENTS, routine
+from compilebackend.cpu_kernels.products.routine import MAX_ARGUMENTS, routine
 from compilebackend.cpu_kernels.runtime import runs
 from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES, on_huge_pages
 from compilebackend.cpu_kernels.runtime.runs import Artifact, Run
@@ -46,9 +47,16 @@ class ResultType(NamedTuple):
     dtype: torch.dtype
 
 
+class Attached(NamedTuple):
+    """A kernel that computes rectangles of `a`, or finishes those of the result."""
+
+    kernel: Kernel | None  # until it is built
+    slots: tuple[int | Symbol, ...]  # its arguments: positions among the tensors and results, or symbols
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product(Absorbing):
-    """Takes `a`, `b`, the epilogue's operands and the values of `symbols`. The sums are its first result."""
+    """Takes `a`, `b`, its kernels' operands and the values of `symbols`. The sums are its first result."""
 
     name: str
     dtype: torch.dtype
@@ -56,19 +64,30 @@ class Product(Absorbing):
     problem: Problem
     results: tuple[ResultType, ...]
     tensors: int = 2
-    epilogue: Kernel | None = None  # until it is built
-    slots: tuple[int | Symbol, ...] = ()  # its arguments: positions among the tensors and results, or symbols
-    code: tuple[Artifact, ...] = ()  # once it is built: of the routine, and of any epilogue
+    prologue: Attached | None = None
+    epilogue: Attached | None = None
+    code: tuple[Artifact, ...] = ()  # once it is built: of the routine, and of those two
 
     def built(self) -> Product:
-        code = routine(self.dtype, self.tile), *(build_as_given([self.epilogue]) if self.epilogue else ())
-        return dataclasses.replace(self, epilogue=None, code=code)
+        both = self.prologue, self.epilogue
+        kernels = build_as_given([each.kernel for each in both if each and each.kernel])
+        before, after = (each and each._replace(kernel=None) for each in both)
+        code = routine(self.dtype, self.tile), *kernels
+        return dataclasses.replace(self, prologue=before, epilogue=after, code=code)
+
+    @property
+    def slots(self) -> list[int | Symbol]:
+        return [slot for each in (self.prologue, self.epilogue) if each for slot in each.slots]
+
+    @functools.cached_property
+    def _shaping(self) -> list[Symbol]:
+        """A plan depends on these alone, and so serves every block of a loop."""
+        return list(dict.fromkeys(s for n in words((self.problem, self.results)) for s in sizes.symbols(n)))
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
-        found = [s for size in words((self.problem, self.results)) for s in sizes.symbols(size)]
-        found += [s for s in self.slots if isinstance(s, Symbol)]
-        return [symbol for symbol in dict.fromkeys(found) if symbol not in epilogue.BOUNDS]
+        passed_on = (s for s in self.slots if isinstance(s, Symbol) and s not in prologue.PLACES)
+        return list(dict.fromkeys([*self._shaping, *passed_on]))
 
     @property
     def source(self) -> str:
@@ -91,7 +110,7 @@ class Product(Absorbing):
         if alone and (position := next(fitting, None)) is not None:
             rectangle, results[0] = epilogue.in_place(rectangle, position, sums), results.pop(position + 1)
         kernel = Kernel((rectangle,))
-        if len(kernel.pointers) + len(kernel.symbols) >= MAX_EPILOGUE_ARGUMENTS:
+        if len(self.slots) + len(kernel.pointers) + len(kernel.symbols) >= MAX_ARGUMENTS:
             return None
         operands = [buffer for buffer in nest.reads if buffer is not sums]
         storages = [each.storage for each in (*operands, sums, *results[1:])]
@@ -101,22 +120,18 @@ class Product(Absorbing):
             name=f"{self.name}_{kernel.name.removeprefix('cb_')}",
             results=tuple(ResultType(each.shape, each.strides, each.dtype) for each in results),
             tensors=self.tensors + len(operands),
-            epilogue=kernel,
-            slots=(*pointers, *kernel.symbols),
+            epilogue=Attached(kernel, (*pointers, *kernel.symbols)),
         )
-        args = merged.arguments([*call.args[: self.tensors], *map(_whole_storage, operands)])
+        args = merged.arguments([*call.args[: self.tensors], *map(whole_storage, operands)])
         return Call(merged, args, {}, results if len(results) > 1 else results[0], call.origin)
 
     def load(self) -> Callable[..., Any]:
-        tensors, count = self.tensors, len(self.symbols)
+        shaping = slice(self.tensors, self.tensors + len(self._shaping))
         run = self._run().load()
-        finish = runs.entry_points(self.code[1].code, False)[0] if self.slots else 0
-        plan = functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, finish))
+        plan = functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, self._callees()))
 
         def call(*values: Any) -> Any:
-            _table, address, zeros, layouts, huge = plan(
-                torch.get_num_threads(), *values[tensors:] if count else ()
-            )
+            _table, address, zeros, layouts, huge = plan(torch.get_num_threads(), *values[shaping])
             results = [empty_cpu(*layout) for layout in layouts]
             for position in huge:
                 on_huge_pages(results[position])
@@ -133,14 +148,23 @@ class Product(Absorbing):
         def position(argument: int | Symbol) -> int:
             if isinstance(argument, int):
                 return 1 + argument + (len(self.symbols) if argument >= self.tensors else 0)
-            return 0 if argument in epilogue.BOUNDS else 1 + self.tensors + self.symbols.index(argument)
+            return 0 if argument in prologue.PLACES else 1 + self.tensors + self.symbols.index(argument)
 
         own = (0, 1, 2, first_result, first_result + len(self.results))
         arguments = (*own, *map(position, self.slots))
         kinds = "q" + "t" * self.tensors + "q" * len(self.symbols) + "t" * len(self.results) + "q"
         return Run((dataclasses.replace(self.code[0], name=self.name),), (arguments,), kinds, 0)
 
-    def _plan(self, finish: int, threads: int, *numbers: int) -> tuple[Any, ...]:
+    def _callees(self) -> list[Callee]:
+        callees, first, code = [], 0, iter(self.code[1:])
+        for each in (self.prologue, self.epilogue):
+            slots, spare = each.slots if each else (), len(self.slots)
+            places = tuple(first + slots.index(p) if p in slots else spare for p in prologue.PLACES)
+            callees.append(Callee(runs.entry_points(next(code).code, False)[0] if each else 0, first, places))
+            first += len(slots)
+        return callees
+
+    def _plan(self, callees: Sequence[Callee], threads: int, *numbers: int) -> tuple[Any, ...]:
         known = dict(zip(self.symbols, numbers))
 
         def value(size: Any) -> Any:
@@ -148,10 +172,9 @@ class Product(Absorbing):
                 return size
             return sum(factor * math.prod(known[s] for s in monomial) for monomial, factor in size.terms)
 
-        (problem, layouts), slots = mapped((self.problem, self.results), value), self.slots
-        bounds = tuple(slots.index(bound) if bound in slots else len(slots) for bound in epilogue.BOUNDS)
+        problem, layouts = mapped((self.problem, self.results), value)
         blocks = blocking(problem, self.tile, self.dtype.itemsize, threads)
-        table = array.array("q", words(Table(problem, blocks, finish, len(slots), bounds)))
+        table = array.array("q", words(Table(problem, blocks, callees[0], callees[1], len(self.slots))))
         huge = [
             n
             for n, each in enumerate(layouts)
@@ -160,7 +183,7 @@ class Product(Absorbing):
         return table, table.buffer_info()[0], bytes(LINE_BYTES * (blocks.shares // 2 + 1)), layouts, huge
 
 
-def _whole_storage(buffer: Buffer) -> Strided:
+def whole_storage(buffer: Buffer) -> Strided:
     """This version of the memory, as the tensor that owns it: kernels index from there."""
     owner = buffer.storage
     if buffer is owner:

@@ -1,4 +1,4 @@
-"""The outer loops of every product: a kernel of a table, `a`, `b`, `c`, counters and more for the epilogue.
+"""The outer loops of every product: a kernel of a table, `a`, `b`, `c`, counters and more for its callees.
 
 For each block of `b`, packed into the second cache, slabs of `a` are multiplied strip by strip.
 Meanwhile the next block is prefetched, so weights are read where they lie and no copy of them is kept.
@@ -19,8 +19,8 @@ from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES, OUT_OF_MEMORY
 from compilebackend.cpu_kernels.products.packing import PIXEL_BYTES, Packing
 from compilebackend.cpu_kernels.products.problem import (
     MAX_DEPTH,
-    SLAB_ROWS,
     Blocking,
+    Callee,
     Form,
     Problem,
     Table,
@@ -33,12 +33,12 @@ from compilebackend.passes import context
 
 CLAIMS = 4  # this argument points to zeros: a cache line for each pair of threads to count their units in
 OWN_ARGUMENTS = 5
-MAX_EPILOGUE_ARGUMENTS = 96
-_BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), 0, 0, (0,) * 4)
+MAX_ARGUMENTS = 160  # of the prologue and the epilogue together
+_BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), Callee(), Callee(), 0)
 
 
 def routine(dtype: torch.dtype, tile: Tile) -> Artifact:
-    """For operands of `dtype`. The result is float32."""
+    """For operands of `dtype`. The result is float32, but for int32, which stands for pairs of int16."""
     build = lambda: Artifact(
         "cb_product", "", object_code(source(dtype, tile, this_host()), this_host()), True
     )
@@ -47,8 +47,8 @@ def routine(dtype: torch.dtype, tile: Tile) -> Artifact:
 
 def source(dtype: torch.dtype, tile: Tile, host: Host) -> str:
     f = Function(Code(host))
-    define_strips(f, tile)
-    Packing(f, tile, dtype).define()
+    define_strips(f, tile, pairs := dtype == torch.int32)
+    Packing(f, tile, torch.float32 if pairs else dtype).define()
     _Share(f, tile, dtype.itemsize).run()
     f.code.end_function("i64 @kernel(ptr %arguments, i64 %share, i64 %shares)")
     f.code.write(f"ret {i64(_table(f).blocking.shares.value)}")
@@ -97,17 +97,17 @@ class _Share:
         self.steps = self.problem.channels.ceil_div(self.blocking.block_channels)
         self.ahead, self.edge = f.local(AHEAD_BYTES), f.local(4 * tile.rows * tile.columns)
         self.pixels, self.status = f.local(PIXEL_BYTES * MAX_DEPTH), f.local(8)
-        self.epilogue_arguments = f.local(8 * MAX_EPILOGUE_ARGUMENTS)
-        size = self.blocking.block_bytes + (SLAB_ROWS * A_PITCH + LINE_BYTES)
+        self.passed_on = f.local(8 * MAX_ARGUMENTS)
+        size = self.blocking.block_bytes + self.blocking.slab_rows * A_PITCH + LINE_BYTES
         self.memory = self.code.call("malloc", "ptr", 1, i64(size.value), pure=False)
         self.code.leave_if(f.address(self.memory).test("eq", 0), i64(OUT_OF_MEMORY))
         self.slab = f.address(self.memory).ceil_div(LINE_BYTES) * LINE_BYTES
-        self.panels = self.slab + SLAB_ROWS * A_PITCH
+        self.panels = self.slab + self.blocking.slab_rows * A_PITCH
 
     def run(self) -> None:
         f, blocking = self.f, self.blocking
-        given, own = self.arguments + 8 * OWN_ARGUMENTS, self.epilogue_arguments
-        f.each(0, self.table.epilogue_arguments, 1, lambda n: f.store(own + n * 8, 0, f.load(given + n * 8)))
+        given, own = self.arguments + 8 * OWN_ARGUMENTS, self.passed_on
+        f.each(0, self.table.arguments, 1, lambda n: f.store(own + n * 8, 0, f.load(given + n * 8)))
         f.store(self.status, 0, 0)
         share, shares = (f.word(Value(name, "i64")) for name in ("%share", "%shares"))
         # Two threads eat one range of units from its two ends, so the faster does more. Taking turns would
@@ -125,8 +125,7 @@ class _Share:
         def step(number: Word) -> Word:
             unit, is_last = number // self.steps, ((number + 1) % self.steps).test("eq", 0)
             following = f.choose(is_last, lambda: claim(unit), lambda: number + 1)
-            self._prefetch(self._block(following), following.test("eq", end))
-            self._multiply(self._block(number))
+            self._multiply(self._block(number), self._block(following), following.test("eq", end))
             return following
 
         f.walk(low.unless(backwards, high - 1) * self.steps, end, step)
@@ -147,10 +146,13 @@ class _Share:
             rest, at = rest // dim.extent, rest % dim.extent
             a, b, c = a + at * dim.a * self.itemsize, b + at * dim.b * self.itemsize, c + at * dim.c * 4
 
-        def bounds(extent: Word, grain: int, part: Word, parts: Word) -> list[Word]:
+        def bounds(extent: Word, grain: Word | int, part: Word, parts: Word) -> list[Word]:
             return [(extent.ceil_div(grain) * n // parts * grain).at_most(extent) for n in (part, part + 1)]
 
-        row, row_end = bounds(problem.rows, tile.rows, down, blocking.row_parts)
+        grain = problem.source.row_grain
+        row, row_end = bounds(
+            problem.rows, grain.unless(grain.test("eq", 1), tile.rows), down, blocking.row_parts
+        )
         column, end = bounds(problem.columns, tile.columns, across, blocking.column_parts)
         channels = (problem.channels - channel).at_most(blocking.block_channels)
         return _Block(a, b, c, batch, row, row_end, column, end - column, channel, channels)
@@ -159,21 +161,33 @@ class _Share:
         offset = block.channel * self.problem.b_channel + block.column * self.problem.b_column
         return block.b + offset * self.itemsize
 
-    def _prefetch(self, block: _Block, none: Value) -> None:
+    def _corner_of_source(self, block: _Block, row: Word) -> Word:
+        source = self.problem.source
+        down, across = row // source.row_grain, block.channel // source.channel_grain
+        return block.a + source.offset + down * source.row_step + across * source.channel_step
+
+    def _prefetch(self, start: Word, none: Value) -> None:
         blocking = self.blocking
         idle = self.code.op("or", none, blocking.ahead_step.test("eq", 0))
-        start, last = self._corner_of_b(block).unless(idle, self.slab), blocking.ahead_length - 1
+        start, last = start.unless(idle, self.slab), blocking.ahead_length - 1
         state = (start, start + last, last, blocking.ahead_pitch, blocking.ahead_step.unless(idle, 0))
         for slot, word in enumerate(state):
             self.f.store(self.ahead, slot, word)
 
-    def _multiply(self, block: _Block) -> None:
-        f, panels = self.f, self._panels(block)
+    def _multiply(self, block: _Block, following: _Block, is_last: Value) -> None:
+        f, panels, source = self.f, self._panels(block), self.problem.source
         ends = (block.channel + block.channels).test("eq", self.problem.channels)
-        finishes = self.code.op("and", ends, self.table.epilogue.test("ne", 0))
+        finishes = self.code.op("and", ends, self.table.epilogue.address.test("ne", 0))
+        self._prefetch(self._corner_of_b(following), is_last)
 
-        def slab(row: Word) -> None:
-            rows = (block.row_end - row).at_most(SLAB_ROWS)
+        def prefetch_source(row: Word) -> None:
+            done, beyond = row.test("eq", block.row_end), self._corner_of_source(following, following.row)
+            start = self._corner_of_source(block, row).unless(done, beyond)
+            self._prefetch(start, self.code.op("and", done, is_last))
+
+        def slab(row: Word) -> Word:
+            rows = (block.row_end - row).at_most(self.blocking.slab_rows)
+            f.when((source.row_step + source.channel_step).test("ne", 0), lambda: prefetch_source(row + rows))
             a = self._slab(block, row, rows)
             # Strips of even height: one of a row or two would wait for its own additions.
             strips = rows.ceil_div(self.tile.rows)
@@ -185,8 +199,9 @@ class _Share:
 
             f.each(0, strips, 1, strip)
             f.when(finishes, lambda: self._finish(block, row, rows))
+            return row + rows
 
-        f.each(block.row, block.row_end, SLAB_ROWS, slab)
+        f.walk(block.row, block.row_end, slab)
 
     def _panels(self, block: _Block) -> _Lines:
         f, line, packed = self.f, 4 * self.tile.columns, self._has(Form.PACKED_B)
@@ -200,7 +215,9 @@ class _Share:
     def _slab(self, block: _Block, row: Word, rows: Word) -> _Lines:
         f, in_place, pitch = self.f, self.blocking.a_in_place.test("ne", 0), self.problem.a_row * 4
         ways = (functools.partial(pack, block, row, rows) for pack in (self._pack_windows, self._pack_a))
-        f.when(in_place, list, lambda: f.when(self._has(Form.WINDOWS_A), *ways))
+        packed = lambda: f.when(self._has(Form.WINDOWS_A), *ways)
+        computed = lambda: self._compute_a(block, row, rows)
+        f.when(in_place, list, lambda: f.when(self._has(Form.COMPUTED_A), computed, packed))
         start = self.slab.unless(in_place, block.a + row * pitch + block.channel * 4)
         return _Lines(start, f.word(A_PITCH).unless(in_place, pitch))
 
@@ -293,11 +310,19 @@ class _Share:
         self._list_pixels(block.b, block.channel, block.channels)
         self.f.each(0, block.columns.ceil_div(width), 1, panel)
 
+    def _compute_a(self, block: _Block, row: Word, rows: Word) -> None:
+        down, across = self.problem.source[:2]
+        bounds = row // down, rows // down, block.channel // across, block.channels // across
+        self._run(self.table.prologue, *bounds, block.batch, self.slab)
+
     def _finish(self, block: _Block, row: Word, rows: Word) -> None:
+        first = block.batch * self.problem.rows + row
+        self._run(self.table.epilogue, first, rows, block.column, block.columns)
+
+    def _run(self, callee: Callee, *words: Word) -> None:
         f = self.f
-        bounds = (block.batch * self.problem.rows + row, rows, block.column, block.columns)
-        for slot, bound in zip(self.table.bounds, bounds):
-            f.store(self.epilogue_arguments + slot * 8, 0, bound)
-        arguments = f"{f.pointer(self.epilogue_arguments)}, i64 0, i64 1"
-        status = self.code.fresh("i64", 1, f"call i64 {f.pointer(self.table.epilogue).text}({arguments})")
+        for place, word in zip(callee.places, words):
+            f.store(self.passed_on + place * 8, 0, word)
+        arguments = f"{f.pointer(self.passed_on + callee.first_argument * 8)}, i64 0, i64 1"
+        status = self.code.fresh("i64", 1, f"call i64 {f.pointer(callee.address).text}({arguments})")
         f.when(f.word(status).test("ne", 0), lambda: f.store(self.status, 0, f.word(status)))

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
+from compilebackend.cpu_kernels.routes.choice import has_routine
 from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, tile
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
@@ -65,7 +65,7 @@ class _Attention:
         self.decodes = isinstance(tokens, int) and tokens < MIN_ROWS
         narrow = sizes.hint(tokens) < MIN_ROWS or min(map(sizes.hint, (keys, features))) < tile().columns // 2
         require(self.decodes or not narrow, "too narrow for a tile")
-        require(multiplier(q.dtype) is Multiplier.OWN, "the library multiplies faster")
+        require(has_routine(q.dtype), "the library multiplies faster")
         self.cx, self.key_heads, self.causal = cx, key_heads, causal
         self.q = _split(q, key_heads)
         self.k, self.v = (_split(x, key_heads).expand([*self.q.shape[:3], keys, features]) for x in (k, v))

@@ -1,78 +1,49 @@
-"""Who multiplies matrices on this host: our own routine, unless a library is clearly faster."""
+"""Who multiplies matrices on this host, by a model of their costs: nothing is timed, so no bits vary."""
 
 from __future__ import annotations
 
-import enum
-import time
-from collections.abc import Callable
-from typing import Any
-
 import torch
 
-from compilebackend.cpu_kernels.llvm.host import host_key, this_host
-from compilebackend.cpu_kernels.products.problem import Problem, Tile
-from compilebackend.cpu_kernels.products.product import Product, ResultType
-from compilebackend.passes import context
-from compilebackend.torch_private.fakes import real_tensors
+from compilebackend.cpu_kernels.llvm.host import this_host
+from compilebackend.cpu_kernels.products.problem import PACKING_COST, Tile, ceil_div
+from compilebackend.passes.ir.products import Shape
 
-TRIAL = (128, 512, 512)  # rows, depth and columns: a linear layer that takes under a millisecond
-ROUNDS = 12  # a library has to win every one, which noise does not bring about
-MARGIN = 1.1  # what our epilogues and lower cost per call are worth
-# With these instructions the libraries multiply the dtype as it is, where ours would widen it.
+WIDENED = (torch.float32, torch.bfloat16, torch.float16)  # the routine multiplies these as float32
+# With these instructions oneDNN multiplies the dtype as it is, where ours would widen it.
 _NATIVE = {
-    torch.bfloat16: {"avx512bf16", "amx-bf16", "bf16"},
-    torch.float16: {"avx512fp16", "amx-fp16", "fullfp16"},
+    torch.float32: set(),
+    torch.bfloat16: {"avx512bf16", "amx-bf16"},
+    torch.float16: {"avx512fp16", "amx-fp16"},
+    torch.int8: {"avx512vnni", "amx-int8"},
 }
 
-
-class Multiplier(enum.Enum):
-    OWN = "own"
-    BLAS = "blas"
-    ONEDNN = "onednn"
-
-
-def multiplier(dtype: torch.dtype) -> Multiplier:
-    host = this_host()
-    if dtype in _NATIVE:
-        widens = dtype == torch.bfloat16 or host.converts_float16
-        return Multiplier.OWN if widens and _NATIVE[dtype].isdisjoint(host.features) else Multiplier.BLAS
-    if dtype != torch.float32:
-        return Multiplier.BLAS
-    if torch.are_deterministic_algorithms_enabled():  # no timing may decide the order of a sum
-        return Multiplier.OWN if {"avx2", "fma"} <= host.features else Multiplier.BLAS
-    onednn = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    key = "multiplier", host_key(), onednn
-    return context.current().memo.remembered("tuning", key, lambda: _measure(onednn))
+# Costs are in multiply-adds of one element. MKL runs its tuned code only on Intel's processors.
+MKL_LEAD = 0.05  # of the multiplications
+MKL_PACKING = 16  # for each element of an operand, beyond ours, which is overlapped with its prefetching
+MKL_RESULT = 32  # for each of the result: the pass over it that an epilogue saves
+MIN_SWAPPED_ELEMENTS = 1 << 16  # a smaller weight is packed from the cache, at little cost
+SWAPPED_RESULT = 64  # for each element of a result that has to be transposed
 
 
-def _measure(onednn: bool) -> Multiplier:
-    rows, depth, columns = TRIAL
-    problem = Problem(rows, columns, depth, depth, 1, 1, depth, columns)
-    result = ResultType((rows, columns), (columns, 1), torch.float32)
-    own = Product("cb_trial", torch.float32, Tile.of(this_host()), problem, (result,)).built().load()
-    with real_tensors(), torch.autocast("cpu", enabled=False):
-        x, weight = (torch.ones(n, depth, dtype=torch.float32, device="cpu") for n in (rows, columns))
-        trials = {Multiplier.OWN: lambda: own(x, weight), Multiplier.BLAS: lambda: torch.mm(x, weight.t())}
-        if onednn:
-            linear = torch.ops.mkldnn._linear_pointwise.default
-            trials[Multiplier.ONEDNN] = lambda: linear(x, weight, None, "none", [], "")
-        return fastest({name: lambda trial=trial: _seconds(trial) for name, trial in trials.items()})  # type: ignore[misc]
+def has_routine(dtype: torch.dtype) -> bool:
+    """Whether ours is at least a match for the library, on some products of the dtype."""
+    features = this_host().features
+    return dtype in _NATIVE and {"avx2", "fma", "f16c"} <= features and features.isdisjoint(_NATIVE[dtype])
 
 
-def _seconds(trial: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    trial()
-    return time.perf_counter() - start
+def library_is_faster(shape: Shape, dtype: torch.dtype) -> bool:
+    if dtype != torch.float32 or not torch.backends.mkl.is_available():
+        return False
+    rows, columns, depth = shape.rows, shape.columns, shape.depth
+    loss = MKL_PACKING * (rows + columns) * depth + MKL_RESULT * rows * columns
+    return not this_host().cpu.startswith(("znver", "bdver")) and MKL_LEAD * rows * columns * depth > loss
 
 
-def fastest(timers: dict[Multiplier, Callable[[], float]]) -> Multiplier:
-    """Each library's best time so far has to stay ahead of ours, from the second round to the last."""
-    best = {name: timer() for name, timer in timers.items()}
-    for _ in range(ROUNDS):
-        best = {name: min(seconds, timers[name]()) for name, seconds in best.items()}
-        ours = best[Multiplier.OWN]
-        best = {name: seconds for name, seconds in best.items() if seconds * MARGIN < ours}
-        if not best:
-            return Multiplier.OWN
-        best[Multiplier.OWN] = ours
-    return min(best, key=best.__getitem__)
+def swapping_pays(shape: Shape, tile: Tile) -> bool:
+    """Whether a weight is better read in place as the first operand, with a few rows packed as the second."""
+    padded = ceil_div(shape.rows, tile.columns) * tile.columns
+    swapped = padded + SWAPPED_RESULT * shape.rows / shape.depth
+    usual = shape.rows + PACKING_COST * tile.lanes
+    return (
+        tile.reads_in_place and shape.columns * shape.depth >= MIN_SWAPPED_ELEMENTS and 1.1 * swapped < usual
+    )

@@ -19,7 +19,7 @@ from compilebackend.cpu_kernels.products.problem import (
     Problem,
     Window,
 )
-from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
+from compilebackend.cpu_kernels.routes.choice import has_routine
 from compilebackend.cpu_kernels.routes.matmul import dense, run, tile
 from compilebackend.passes.freezing.arrange import panels_of
 from compilebackend.passes.ir import sizes, values
@@ -81,7 +81,7 @@ def _checked(
     require(all(sizes.known_le(1, n) for n in (*x.shape, *weight.shape, *result[:2])), "it may be empty")
     outputs, channels = map(sizes.hint, weight.shape[:2])
     require(outputs >= MIN_COLUMNS * groups and (groups == 1 or channels >= MIN_CHANNELS), "few channels")
-    require(multiplier(x.dtype) is Multiplier.OWN, "a library is faster")
+    require(has_routine(x.dtype), "a library is faster")
 
     def pair(numbers: Pair, neutral: int) -> Pair:
         return (neutral, numbers[0]) if x.rank == 3 else (numbers[0], numbers[-1])

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
 
 from compilebackend.cpu_kernels.llvm.host import this_host
-from compilebackend.cpu_kernels.products.problem import BATCH_DIMS, MIN_COLUMNS, Batch, Problem, Tile
-from compilebackend.cpu_kernels.products.product import Product, ResultType
-from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
+from compilebackend.cpu_kernels.products import prologue
+from compilebackend.cpu_kernels.products.problem import (
+    BATCH_DIMS,
+    MIN_COLUMNS,
+    Batch,
+    Form,
+    Problem,
+    Source,
+    Tile,
+)
+from compilebackend.cpu_kernels.products.product import Attached, Product, ResultType, whole_storage
+from compilebackend.cpu_kernels.routes.choice import WIDENED, has_routine, library_is_faster, swapping_pays
+from compilebackend.cpu_kernels.routes.operands import Operand, worth_fusing
 from compilebackend.passes.freezing.arrange import panels_of
-from compilebackend.passes.ir import sizes
+from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.products import Matmul
 from compilebackend.passes.ir.sizes import Size
@@ -42,17 +53,54 @@ def run(
     return cx.call(product, product.arguments([a, b]), Meta(*result, cx.device))
 
 
-def _by_routine(cx: Builder, a: Array, b: Array, strides: Sequence[Size]) -> Array:
-    """Of matrices with the same batch dimensions. The result's `strides` have to end with 1."""
-    left, right = matrix(cx, a), matrix(cx, b)
-    shape = (*a.shape[:-1], b.shape[-1])
-    steps = left.final_strides, right.final_strides, strides
+def _problem(shape: Sequence[Size], depth: Size, *steps: Sequence[Size]) -> Problem:
+    """From the strides of `a`, `b` and the result, which have the same batch dimensions."""
     batches = [Batch(*each) for each in zip(shape[:-2], *steps)]
     padded = (*[Batch()] * (BATCH_DIMS - len(batches)), *batches)
-    (a_row, a_channel), (b_channel, b_column) = steps[0][-2:], steps[1][-2:]
-    extents = shape[-2], shape[-1], a.shape[-1]
-    problem = Problem(*extents, a_row, a_channel, b_channel, b_column, strides[-2], padded)
-    return run(cx, "cb_matmul", problem, left, right, shape, strides)
+    (a_row, a_channel), (b_channel, b_column), (c_row, _) = (each[-2:] for each in steps)
+    return Problem(shape[-2], shape[-1], depth, a_row, a_channel, b_channel, b_column, c_row, padded)
+
+
+def _by_routine(cx: Builder, a: Array, b: Array, strides: Sequence[Size] | None = None) -> Array:
+    """The result's `strides` have to end with 1. Without them, `a` is a weight that comes from afar."""
+    left, right, shape = matrix(cx, a), matrix(cx, b), (*a.shape[:-1], b.shape[-1])
+    steps = strides or sizes.dense_strides(shape)
+    problem = _problem(shape, a.shape[-1], left.final_strides, right.final_strides, steps)
+    if strides is None:
+        size = a.dtype.itemsize
+        problem = problem._replace(source=Source(1, 1, 0, problem.a_row * size, problem.a_channel * size))
+    return run(cx, "cb_matmul", problem, left, right, shape, steps)
+
+
+def by_slabs(cx: Builder, a: Operand, b: Array) -> Array:
+    """`a` never reaches memory. A `b` of int16 is multiplied as integers, two steps of its depth at once."""
+    shape, pairs = (*a.shape[:-1], b.shape[-1]), b.dtype == torch.int16
+    for read in a.reads:
+        cx.fix(read.buffer)
+    slabs = prologue.over_slabs(a.value, a.shape, b.dtype if pairs else torch.float32, a.origins)
+    if pairs:
+        right, dtype, depth = dense(cx, swapped(b)), torch.int32, sizes.floor_div(a.shape[-1], 2)
+        of_b: Sequence[Size] = (1, depth)
+    else:
+        right, dtype, depth = matrix(cx, b), b.dtype, a.shape[-1]
+        of_b = right.final_strides
+    result = ResultType(shape, sizes.dense_strides(shape), values.compute_dtype(dtype))
+    of_a = [sizes.floor_div(step, dtype.itemsize) for step in slabs.batch_steps]
+    problem = _problem(shape, depth, [*of_a, 0, 0], of_b, result.strides)
+    problem = problem._replace(form=Form.COMPUTED_A, source=slabs.source)
+
+    kernel = slabs.kernel
+    others = [buffer for buffer in kernel.reads if buffer is not slabs.largest]
+    tensors = [whole_storage(slabs.largest), right, *map(whole_storage, others)]
+    positions = {each.storage: at for at, each in enumerate(others, 2)} | {slabs.largest.storage: 0}
+    slots = (*(positions.get(storage, prologue.SLAB) for storage, _ in kernel.pointers), *kernel.symbols)
+    name = f"{kernel.name}_matmul"
+    product = Product(name, dtype, tile(), problem, (result,), len(tensors), Attached(kernel, slots))
+    return cx.call(product, product.arguments(tensors), Meta(*result, cx.device), absorbed=a.origins)
+
+
+def swapped(x: Array) -> Array:
+    return x.permute([*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def dense(cx: Builder, x: Array) -> Strided:
@@ -70,24 +118,39 @@ def _times_panels(cx: Builder, a: Array, panels: Array, columns: Size) -> Array:
     return run(cx, "cb_matmul", problem, left, dense(cx, panels), shape, (columns, 1))
 
 
-def _is_streamed(a: Array, b: Array) -> bool:
-    """A few rows only wait for the weights, which a kernel reads as fast as BLAS, and it fuses besides."""
-    few = isinstance(rows := a.shape[-2], int) and rows < MIN_ROWS
-    return few and a.dtype == b.dtype and a.dtype.is_floating_point and is_by_depth(b)
+def has_few_rows(a: Array) -> bool:
+    """They only wait for the weights, which a kernel reads as fast as BLAS, and it fuses besides."""
+    return isinstance(rows := a.shape[-2], int) and rows < MIN_ROWS
+
+
+def _with_computed_operand(cx: Builder, a: Array, b: Array) -> Array | None:
+    """The computed one becomes the routine's first, as (a b)' = b' a'."""
+    if weight := worth_fusing(cx, swapped(b), a.shape[-2]):
+        if not has_few_rows(a):
+            return swapped(by_slabs(cx, weight, swapped(a)))
+        shape = [*a.shape[:-1], b.shape[-1]]
+        term = lambda at: a.at([*at[:-2], at[-1]]) * weight.at([*at[:-3], at[-2], at[-1]])
+        cx.sum([*shape, a.shape[-1]], [len(shape)], term)
+        stage = cx.graph.steps.pop()
+        return cx.add(dataclasses.replace(stage, origins=(*weight.origins, cx.origin))).reshape(shape)
+    if (first := worth_fusing(cx, a, b.shape[-1])) and sizes.hint(b.shape[-1]) >= MIN_ROWS:
+        return by_slabs(cx, first, b)
+    return None
 
 
 def multiply(cx: Builder, matmul: Matmul) -> Array | None:
     """None if the library is faster."""
-    a, b = matmul.operands
+    (a, b), shape = matmul.operands, matmul.shape
     if panels := _panels(cx, b):
         return _times_panels(cx, a, panels, b.shape[1])
-    if _is_streamed(a, b):
+    if a.dtype in WIDENED and sizes.known_le(1, a.shape[-1]) and (sums := _with_computed_operand(cx, a, b)):
+        return sums
+    if has_few_rows(a) and a.dtype == b.dtype and a.dtype.is_floating_point and is_by_depth(b):
         return as_reduction(cx, a, b)
-    shape = matmul.shape
     if shape.rows < MIN_ROWS or shape.columns < MIN_COLUMNS or not sizes.known_le(1, a.shape[-1]):
         return None
-    return (
-        _by_routine(cx, a, b, matmul.stage.buffer.strides)
-        if multiplier(a.dtype) is not Multiplier.BLAS
-        else None
-    )
+    if a.dtype not in WIDENED or not has_routine(a.dtype) or library_is_faster(shape, a.dtype):
+        return None
+    if a.rank == 2 and isinstance(a.shape[0], int) and is_by_depth(b) and swapping_pays(shape, tile()):
+        return swapped(_by_routine(cx, swapped(b), swapped(a)))
+    return _by_routine(cx, a, b, matmul.stage.buffer.strides)

@@ -16,7 +16,7 @@ from compilebackend.cpu_kernels.products.problem import (
     Tile,
     block_channels,
 )
-from compilebackend.cpu_kernels.routes.choice import Multiplier, multiplier
+from compilebackend.cpu_kernels.routes.choice import has_routine
 from compilebackend.passes.freezing.arrange import Panels
 from compilebackend.passes.freezing.layers import Layer, fake
 
@@ -25,11 +25,7 @@ def panels_for(layer: Layer) -> Panels | None:
     weight, tile = fake(layer.operand), Tile.of(this_host())
     outputs, channels, *plane = weight.shape[::-1] if layer.is_linear else weight.shape
     rows: Any = fake(layer.x).shape[0]
-    if (
-        weight.dtype != torch.float32
-        or outputs < MIN_COLUMNS
-        or multiplier(weight.dtype) is not Multiplier.OWN
-    ):
+    if weight.dtype != torch.float32 or outputs < MIN_COLUMNS or not has_routine(weight.dtype):
         return None
     if layer.is_linear:
         inline = isinstance(rows, int) and target_for().inlines_matmul(1, rows, outputs, channels, 4)

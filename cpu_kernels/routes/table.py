@@ -1,11 +1,11 @@
-"""The CPU's own routes for convolution and attention. What one declines goes to ATen's."""
+"""The CPU's own routes for convolution, attention and quantised products. ATen gets what they decline."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
 
-from compilebackend.cpu_kernels.routes import attention, convolution
+from compilebackend.cpu_kernels.routes import attention, convolution, quantised
 from compilebackend.passes.lowering.registry import Lowering, overloads
 from compilebackend.torch_private.operators import OpOverload
 
@@ -14,6 +14,9 @@ _ROUTES: dict[str, Lowering] = {
     "convolution_backward": convolution.convolution_backward,
     "_scaled_dot_product_flash_attention_for_cpu": attention.attention,
     "_scaled_dot_product_flash_attention_for_cpu_backward": attention.attention_backward,
+    "_int_mm": quantised.int_mm,
+    "_weight_int8pack_mm": quantised.int8_weights,
+    "_weight_int4pack_mm_for_cpu": quantised.int4_weights,
 }
 
 

@@ -45,6 +45,14 @@ def _elements(nodes: Collection[Node]) -> int:
     return sum(fake.numel() for node in nodes for fake in tree_leaves(node.meta["val"]))
 
 
+def _unpacks(node: Node) -> bool:
+    """A product reads quantised weights faster as they are."""
+    tensors = [fake for each in node.all_input_nodes for fake in tree_leaves(each.meta["val"])]
+    result, codes = node.meta["val"], [each for each in tensors if each.itemsize == 1]
+    widens = isinstance(result, torch.Tensor) and any(result.nbytes > each.nbytes for each in codes)
+    return widens and all(each.dtype != torch.bool for each in codes)
+
+
 def weights_among(graph: Graph, positions: Collection[int]) -> set[Node]:
     inputs = graph.find_nodes(op="placeholder")
     chosen = (inputs[at] for at in positions)
@@ -61,7 +69,7 @@ def constants(graph: Graph, weights: Collection[Node]) -> dict[Node, bool]:
         if node in weights or node.op == "get_attr":
             found[node] = node in weights
         elif _is_pure(node):
-            limit = max(MAX_GROWTH * _elements(operands), SMALL_ELEMENTS)
+            limit = max(MAX_GROWTH * _elements(operands) * (not _unpacks(node)), SMALL_ELEMENTS)
             modest = node.meta.get("arranged") or _elements([node]) <= limit
             if is_view(node) or (modest and _is_only_read(node, False)):
                 found[node] = any(found[each] for each in operands)

@@ -52,6 +52,7 @@ class Builder:
     def __init__(self, options: Options, graph: Graph[Stage] | None = None) -> None:
         self.options, self.symbols = options, Symbols()
         self.graph: Graph[Stage] = graph or Graph([], [], {}, [], [], set(), set(), set(), set())
+        self.original: Sequence[Stage | Call] = ()  # the steps of a graph that is being built again
         self.producers: dict[Buffer, Stage] = {}
         self.eager_strides = self.graph.eager_strides
         self.opaque = self.graph.opaque
@@ -74,9 +75,11 @@ class Builder:
     @staticmethod
     def continuing(graph: Graph[Stage], options: Options) -> Builder:
         """For a pass that builds the graph again, from steps that it makes or passes to `replay`."""
-        return Builder(
+        cx = Builder(
             options, dataclasses.replace(graph, steps=[], stored={*graph.stored}, flexible={*graph.flexible})
         )
+        cx.original = graph.steps
+        return cx
 
     def replay(self, step: Stage | Call) -> None:
         self._versions.update((buffer.memory, buffer.version) for buffer in step.writes)

@@ -35,6 +35,7 @@ def prune(graph: Graph[Stage]) -> Graph[Stage]:
             if not step.ordered and needed.isdisjoint(results) and not _may_raise(step):
                 continue
             needed.update(step.variables)
+            checked.update(map(id, step.absorbed))
             reads = step.reads
         else:
             values = postorder(step.roots)

@@ -182,7 +182,7 @@ def test_boxes_never_overlap_and_lie_below_their_sources():
 
 
 def test_work_that_a_matmul_absorbs_is_reported(monkeypatch):
-    monkeypatch.setattr(library_matmul, "multiplier", lambda dtype: library_matmul.Multiplier.OWN)
+    monkeypatch.setattr(library_matmul, "has_routine", lambda dtype: True)
     fn = lambda x, w: torch.nn.functional.gelu(x @ w) + x
     report = compilebackend.explain(fn, torch.randn(128, 256), torch.randn(256, 256))
     (step,) = report.to_dict()["graphs"][0]["steps"]

@@ -1,24 +1,22 @@
 import pytest
 
+from compilebackend.cpu_kernels.llvm.host import Host
 from compilebackend.cpu_kernels.products.product import Product
-from compilebackend.cpu_kernels.routes import choice as library_choice
-from compilebackend.cpu_kernels.routes.choice import Multiplier
-from compilebackend.passes import memo
+from compilebackend.cpu_kernels.routes import choice
 from compilebackend.passes.lowering.ops import linear
 from compilebackend.passes.products import route
 
 
-def measure_as(monkeypatch, multiplier):
-    """As if the measurement had chosen it. Call it before the test compiles anything."""
-    monkeypatch.setitem(memo.held, "tuning", {})
-    monkeypatch.setattr(library_choice, "_measure", lambda onednn: multiplier)
+def choose(monkeypatch, own):
+    """As on a host where our routine, or else the library, multiplies everything."""
+    features = frozenset(["avx2", "fma", "f16c"] if own else [])
+    monkeypatch.setattr(choice, "this_host", lambda: Host("x86_64-linux-gnu", "znver3", features))
 
 
 @pytest.fixture(autouse=True)
 def own_products(monkeypatch):
     """Whatever this host would choose, and for sizes that are quick to test."""
-    measure_as(monkeypatch, Multiplier.OWN)
-    monkeypatch.setattr(library_choice, "_NATIVE", {dtype: set() for dtype in library_choice._NATIVE})
+    choose(monkeypatch, own=True)
     for module in (linear, route):
         monkeypatch.setattr(module, "is_small", lambda cx, a, b: 0 in (*a.shape, *b.shape))
 

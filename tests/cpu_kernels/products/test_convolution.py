@@ -8,10 +8,9 @@ from torch import nn, randn
 
 from compilebackend import pipeline
 from compilebackend.cpu_kernels.products.problem import Tile
-from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from tests.checking import check
-from tests.cpu_kernels.products.conftest import calls, measure_as, products
+from tests.cpu_kernels.products.conftest import calls, choose, products
 
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
 LAYERS = {
@@ -100,5 +99,5 @@ def test_random_geometry(seed):
 
 
 def test_the_library_gets_no_copy_of_a_weight_that_dwarfs_the_image(monkeypatch):
-    measure_as(monkeypatch, library_choice.Multiplier.BLAS)
+    choose(monkeypatch, own=False)
     check(nn.Conv2d(32, 32, 3, padding=1, bias=False), randn(1, 32, 3, 3), kernels=0, **CLOSE)

@@ -1,16 +1,15 @@
 """Matmuls through our own routine, with their epilogues, and the choice among the routes."""
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
 
 from compilebackend import pipeline
-from compilebackend.cpu_kernels.routes import choice as library_choice
-from compilebackend.cpu_kernels.routes.choice import Multiplier, _measure, fastest
-from compilebackend.passes import memo
+from compilebackend.cpu_kernels.llvm.host import Host
+from compilebackend.cpu_kernels.products.product import Product
+from compilebackend.cpu_kernels.routes import choice
+from compilebackend.passes.ir.products import Shape
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, products
 
@@ -84,29 +83,26 @@ def test_an_update_to_a_weight_is_seen():
     torch.testing.assert_close(compiled(x), layer(x), **CLOSE)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def timers(own, blas, onednn):
-    times = (itertools.chain(each, itertools.repeat(each[-1])).__next__ for each in (own, blas, onednn))
-    return dict(zip(Multiplier, times))
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
+def test_the_route_follows_from_the_processor_and_the_sizes(monkeypatch):
+    def on(cpu, *features):
+        host = Host("x86_64-linux-gnu", cpu, frozenset(["avx2", "fma", "f16c", *features]))
+        monkeypatch.setattr(choice, "this_host", lambda: host)
+        large, layer = Shape(1, 2048, 2048, 2048, False), Shape(1, 128, 3072, 768, False)
+        own = [not choice.library_is_faster(shape, torch.float32) for shape in (large, layer)]
+        return [*own, *map(choice.has_routine, (torch.bfloat16, torch.int8, torch.float64))]
+
+    assert on("znver3") == [True, True, True, True, False]
+    assert on("skylake") == [False, True, True, True, False]
+    assert on("sapphirerapids", "avx512bf16", "avx512vnni") == [False, True, False, False, False]
 
 
-def test_a_library_is_chosen_only_if_it_is_clearly_and_steadily_faster():
-    assert fastest(timers([1], [0.95], [2])) is Multiplier.OWN
-    assert fastest(timers([9, 9, 9, 9, 1], [1], [1])) is Multiplier.OWN
-    assert fastest(timers([1], [0.8], [5, 0.5])) is Multiplier.ONEDNN
-
-
-def test_the_measurement_draws_no_random_number_and_is_skipped_in_deterministic_mode(monkeypatch):
-    monkeypatch.setattr(library_choice, "_measure", _measure)
-    state = torch.get_rng_state()
-    torch.use_deterministic_algorithms(True)
-    try:
-        library_choice.multiplier(torch.float32)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert not memo.held["tuning"]
-    assert library_choice.multiplier(torch.float32) in memo.held["tuning"].values()
-    assert torch.equal(state, torch.get_rng_state())
+def test_the_blocks_of_a_loop_share_one_plan(monkeypatch):
+    plans, plan = [], Product._plan
+    monkeypatch.setattr(Product, "_plan", lambda *args: plans.append(args) or plan(*args))
+    fn = lambda x, centres, weights: ((x @ centres.T) * weights[:, None]).softmax(1).amax(1)
+    seen = check(fn, randn(4096, 8) / 4, randn(1024, 8), randn(4096), atol=1e-2, rtol=1e-4)
+    assert calls(seen)[0].target.name == "cb_blocks" and 0 < len(plans) <= 2
 
 
 def test_only_the_build_stage_compiles_a_product_and_its_epilogue(monkeypatch):
@@ -117,4 +113,4 @@ def test_only_the_build_stage_compiles_a_product_and_its_epilogue(monkeypatch):
     (built,) = products(check(lambda x, w: (x @ w).relu(), randn(8, 24), randn(24, 32), kernels=0, **CLOSE))
     (call,) = scheduled
     assert call.target.epilogue and not call.target.code
-    assert len(built.code) == 2 and built.epilogue is None
+    assert len(built.code) == 2 and built.epilogue.kernel is None

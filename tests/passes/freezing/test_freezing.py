@@ -11,11 +11,10 @@ from torch import nn
 
 from compilebackend import pipeline
 from compilebackend.cpu_kernels.products.problem import Form
-from compilebackend.cpu_kernels.routes import choice as library_choice
 from compilebackend.frontend import freezing
 from compilebackend.passes.freezing import arrange
 from tests.checking import check
-from tests.cpu_kernels.products.conftest import measure_as
+from tests.cpu_kernels.products.conftest import choose
 
 aten = torch.ops.aten
 FREEZE = {"freeze": True}
@@ -24,7 +23,7 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 @pytest.fixture(autouse=True)
 def inference(monkeypatch):
-    measure_as(monkeypatch, library_choice.Multiplier.OWN)
+    choose(monkeypatch, own=True)
     with torch.no_grad():
         yield
 
