@@ -20,6 +20,7 @@ from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference
 from compilebackend.passes.rewrites.joint.cross_entropy import recompute_log_probabilities
 from compilebackend.passes.rewrites.joint.duplicates import merge_duplicates
 from compilebackend.passes.rewrites.joint.partition import drop_aliases, forbid_second_draws, partition
+from compilebackend.passes.rewrites.joint.quantised import recompute_dequantised
 from compilebackend.passes.rewrites.joint.saved_copies import (
     copy_exposed_activations,
     exposure,
@@ -65,6 +66,7 @@ def rewrite_joint(
     add_rows_directly(graph)
     save_less(graph)
     recompute_wide_products(graph, targets)  # after the loss, whose statistics it saves
+    recompute_dequantised(graph)
     forbid_second_draws(graph)
     forward, backward = partition(joint, inputs, protected, details)
     mark_across(forward.graph, backward.graph)

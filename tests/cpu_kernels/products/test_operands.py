@@ -75,8 +75,9 @@ def test_batches_symbolic_sizes_and_odd_strides():
     assert product.prologue
 
 
-def test_the_gradient_reads_the_quantised_weight_too():
-    seen = check(int8_linear, randn(8, 300, requires_grad=True), *int8_weights(200, 300), **CLOSE)
+@pytest.mark.parametrize(("linear", "weights"), [(int8_linear, int8_weights), (int4_linear, int4_weights)])
+def test_the_gradient_reads_the_quantised_weight_too(linear, weights):
+    seen = check(linear, randn(8, 320, requires_grad=True), *weights(200, 320), **CLOSE)
     assert [bool(each.prologue) for each in products(seen)] == [True, True]
 
 
