@@ -27,6 +27,7 @@ class Target:
     block_bytes: int  # and then this much of it exists at a time
     # From a Builder and a Matmul: its sums by the device's own routine, or None for the library.
     multiply: Callable[[Any, Any], Any] = lambda cx, matmul: None
+    max_sorted: int = 1  # elements of a row that a kernel sorts whole
     launch_instructions: int = 0  # the redundant work that is worth doing to save one kernel
     # Whether timing showed that a larger matmul is faster as a reduction, from its rows, columns, depth and
     # dtype, and whether the second operand is contiguous along the depth.

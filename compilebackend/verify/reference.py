@@ -31,6 +31,20 @@ NOISE_MARGIN = 2  # times the largest change that the noise made to an element
 Change = Callable[[Tensor], Tensor]
 
 
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Tensor]:
+    both = x.sort(dim=dim, descending=largest, stable=True)
+    return [each.narrow(dim, 0, k) if x.dim() else each for each in both]
+
+
+def _kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> list[Tensor]:
+    both = [each.narrow(dim, k - 1, 1) if x.dim() else each for each in x.sort(dim=dim, stable=True)]
+    return both if keepdim else [each.squeeze(dim) for each in both]
+
+
+# ATen may pick any of equal elements, and a kernel picks them in order.
+_FIRST_OF_TIES: dict[Any, Any] = {aten.topk.default: _topk, aten.kthvalue.default: _kthvalue}
+
+
 def as_declared(node: Node, value: Any) -> Any:
     """A result in the order of strides that tracing saw, on which later views rely."""
     fake = node.meta.get("val")
@@ -112,7 +126,8 @@ class Excerpt:
                 args = (args[0].clone(), *args[1:])
             # A saved tensor may have come with other strides than were traced.
             reshapes = node.target in (aten.view.default, aten._unsafe_view.default)
-            value = (aten.reshape.default if reshapes else node.target)(*args, **kwargs)
+            target = _FIRST_OF_TIES.get(node.target, node.target) if change else node.target
+            value = (aten.reshape.default if reshapes else target)(*args, **kwargs)
             if "empty" in getattr(node.target, "__name__", ""):
                 value.zero_()  # as in a kernel
             if change and not is_view(node):

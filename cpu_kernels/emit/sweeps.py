@@ -1,4 +1,4 @@
-"""The passes over a nest's inner axes: reductions, scans, and the values that one pass keeps for the next."""
+"""The passes over a nest's inner axes: reductions, scans, sorts, and what one pass keeps for the next."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from compilebackend.cpu_kernels.emit import sorting
 from compilebackend.cpu_kernels.emit.loops import Body, Loops, Points
 from compilebackend.cpu_kernels.emit.points import Point
 from compilebackend.cpu_kernels.llvm import arithmetic
@@ -14,7 +15,7 @@ from compilebackend.cpu_kernels.plan.planner import Sweep
 from compilebackend.cpu_kernels.plan.scratch import computed_in, roots_of
 from compilebackend.passes.ir.index import Index, Var, flatten
 from compilebackend.passes.ir.reducers import PRIMITIVES, neutral
-from compilebackend.passes.ir.sizes import dense_strides, product
+from compilebackend.passes.ir.sizes import dense_strides, hint, product
 from compilebackend.passes.ir.values import Expr
 
 SUM_BLOCK = 128  # additions into one accumulator before it joins the total, which bounds the rounding error
@@ -37,8 +38,12 @@ def run_sweeps(loops: Loops, tile: Points) -> None:
         for point in tile:
             recall = {v: functools.partial(_recall, v, row, position) for v, row in rows.items()}
             point.sources = {**point.sources, **recall}
-        rows |= {value: loops.frame.scratch(value, product(shape)) for value in sweep.keeps}
+        for value in sweep.keeps:
+            rows[value] = loops.frame.scratch(value, product(shape) + sorting.SPARE_ELEMENTS * value.sorts)
         _Pass(loops, sweep, tile, rows, position).run()
+        for value in (value for value in sweep.keeps if value.sorts):
+            abreast = 1 if plan.axis in inner else plan.width
+            sorting.sort(loops.code, rows[value], value.dtype, hint(inner[0].extent), abreast)
 
 
 def _recall(value: Expr, row: Value, position: Index, point: Point) -> Value:
@@ -154,7 +159,8 @@ class _Pass:
                     total = code.select(point.active, total, before)
                 after[number * count + position] = total
             for value in self.keeps:
-                point.keep(self.rows[value], point.position(self.at), value.dtype, point.value(value))
+                kept = point.value(value.args[0] if value.sorts else value)
+                point.keep(self.rows[value], point.position(self.at), value.dtype, kept)
         self.loops.write(tile, self.work.stores)
         return after
 

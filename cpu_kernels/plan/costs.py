@@ -21,6 +21,7 @@ SCATTER_COST = 3.0  # per lane
 TRANSPOSE_COST = 6.0  # per vector: its shuffles, and the way through scratch memory
 INTERLEAVE_COST = 4.0  # per vector
 SCAN_COST = 4.0  # per round of shifting a register and combining it
+SORT_COST = 24.0  # per lane: a few dozen exchanges, in vectors whichever way the rows lie
 FOLD_COST = 10  # of joining the lanes of one accumulator
 LOOP_COST = 3  # per trip
 SCALAR_INTEGER_COST = 0.25  # a core has spare units for these, and their conditions fuse with branches
@@ -95,6 +96,8 @@ def value_cost(value: Expr, axis: Var | None, lanes: int) -> float:
     """For one register, given its operands."""
     if value.op == "load":
         return access_cost(value.index, axis, lanes)
+    if value.sorts:
+        return SORT_COST * lanes
     if value.op == "scan" and axis is not None and axis.inner:
         return SCAN_COST * lanes.bit_length()
     return values.cost([value]) * (1 if axis or value.dtype.is_floating_point else SCALAR_INTEGER_COST)

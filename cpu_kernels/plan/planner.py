@@ -130,7 +130,7 @@ def _copies(nest: Nest, axis: Var, room: int) -> dict[Var, int]:
 
 def _unroll(draft: LoopPlan, work: Sequence[Pass], host: Host) -> int:
     nest, axis, lanes, cases = draft.nest, draft.axis, draft.lanes, draft.cases
-    if axis is None or (axis.inner and nest.has("scan")):
+    if axis is None or (axis.inner and nest.has("scan")) or any(value.sorts for value in nest.values):
         return 1
     staged = (*draft.blocks.transposed, *draft.blocks.common) if draft.blocks else ()
     roots = [root for store in nest.stores for root in store.roots]

@@ -55,7 +55,7 @@ def computed_in(roots: Iterable[Expr], given: Collection[Expr] = (), loops: int 
 
 def kept_between_passes(nest: Nest, work: Sequence[Pass], axis: Var | None, lanes: int) -> list[list[Expr]]:
     """For each pass, the values that it leaves for later ones."""
-    kept: list[list[Expr]] = [[] for _ in work]
+    kept = [[v for v in nest.values if v.sorts and v.depth == number + 1] for number in range(len(work))]
     row = hint(nest.inner_size) * (1 if axis is None or axis.inner else 4 * lanes)
     if axis is None or nest.has("scan"):
         return kept

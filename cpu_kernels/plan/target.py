@@ -26,6 +26,7 @@ INTERLEAVED_CHUNK = 512  # elements: the lines of such a row stay in cache for t
 GROUP_ROWS = 32  # the least for a group of partial sums, which is written and read once more
 WIDE_BYTES = 8 << 20  # a smaller product stays in the last cache
 BLOCK_BYTES = 2 << 20  # a few tensors of this size do, and each takes far longer than a call from Python
+MAX_SORTED = 4096  # elements: their keys fit the first cache
 MAX_GROUPS = 64
 MAX_GROUPED_WIDTH = 1 << 15  # elements: a row of partial sums has to stay in cache
 
@@ -42,6 +43,7 @@ def target_for() -> Target:
         partial_groups=_partial_groups,
         wide_bytes=WIDE_BYTES,
         block_bytes=BLOCK_BYTES,
+        max_sorted=MAX_SORTED,
     )
 
 

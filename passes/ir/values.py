@@ -70,7 +70,8 @@ class Expr(Interned):
     check     x, ok           a Fault, raised where `ok` is false; the value is x
     reduce    *state          (reducer, which part of its result), over all the nest's inner axes
     dot       a, b            a Contraction: the sum of a * b over axes that it binds itself
-    scan      x               "sum", "prod", "max" or "min", inclusive, along the nest's one inner axis
+    scan      x               "sum", "prod", "max" or "min", inclusive, along the nest's one inner axis;
+                              or "sort": the int32 or int64 that comes here when that axis ascends
     """
 
     __slots__ = ("args", "attr", "children", "depth", "dtype", "free", "has_dot", "indices", "op")
@@ -93,7 +94,11 @@ class Expr(Interned):
         if op == "dot":
             free &= ~sum(var.free for var in attr.over)
         self.free: int = free & ~INNER if op == "reduce" else free | 2 if op == "scan" else free
-        self.depth: int = depth + (op == "reduce")  # passes over the inner axes that must come first
+        self.depth: int = depth + (op == "reduce" or self.sorts)  # passes over the inner axes before it
+
+    @property
+    def sorts(self) -> bool:
+        return self.op == "scan" and self.attr == "sort"
 
     @property
     def buffer(self) -> Buffer:

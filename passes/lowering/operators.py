@@ -22,8 +22,6 @@ from compilebackend.torch_private.trees import tree_leaves
 
 MAX_DECOMPOSITION_DEPTH = 8  # some decompositions are written in terms of each other
 
-_SORTING = ("sort", "topk", "kthvalue", "median", "nanmedian", "mode")
-
 
 def is_plain(cx: Builder, fake: torch.Tensor) -> bool:
     """Whether a kernel can read and write such a tensor."""
@@ -75,7 +73,7 @@ def _require_writable(cx: Builder, results: list[Any]) -> None:
 def _why_not_lowered(op: OpOverload) -> str:
     if torch.Tag.nondeterministic_seeded in op.tags:
         return "it draws from eager's random stream"
-    return "sorting stays with ATen" if name_of(op) in _SORTING else "no lowering"
+    return "no lowering"
 
 
 def _on_device(cx: Builder, argument: Any) -> Any:

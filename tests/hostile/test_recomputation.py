@@ -56,7 +56,7 @@ def test_comparisons_see_eagers_bits(device, dtype):
         return y == y.amax(0), largest_tenth(y), (y * 64).floor(), y.argmax(1)
 
     operands = [x.detach() for x in leaves(device, dtype, *[(300, 20)] * 3)]
-    check(fn, *operands, fallbacks=["topk"], atol=0, rtol=0)
+    check(fn, *operands, atol=0, rtol=0)
 
 
 def test_a_rectified_batch_norm_passes_gradients_exactly_where_it_passed_values(device):

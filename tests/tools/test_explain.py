@@ -15,7 +15,7 @@ from compilebackend.tools.explain.facts import StepFacts
 
 def pipeline_of_three(x, weight):
     hidden = torch.relu(x + 1) @ weight
-    return (hidden - hidden.mean(0)).softmax(-1).topk(2)
+    return (hidden - hidden.mean(0)).softmax(-1).mode()
 
 
 def steps_of(report, kind=None):
@@ -31,7 +31,7 @@ def test_each_step_has_its_operators_lines_bytes_and_code():
     assert first["bytes"] == 2 * 256 * 128 * 4
     assert "define" in first["code"] and "for i0 < 32768" in first["loops"]
     assert (product["kind"], product["after"], product["bytes"]) == ("library", [0], 4 * 256 * 512)
-    assert (last["kind"], last["name"], last["after"]) == ("aten", "aten.topk", [len(steps) - 2])
+    assert (last["kind"], last["name"], last["after"]) == ("aten", "aten.mode", [len(steps) - 2])
     (graph,) = report.to_dict()["graphs"]
     assert graph["refused_fusions"] and graph["cuda_graphs"] is None and "def call" in graph["program"]
     text = str(report)
@@ -157,7 +157,7 @@ MARKUP = "</pre><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'''\x1b[2J"
 
 def test_the_page_stands_alone_and_the_users_text_stays_text(tmp_path, device):
     source = tmp_path / "a<b>'.py"
-    source.write_text(f"def fn(x):\n    return x.sin().sort()[0] * 2  # {MARKUP}\n")
+    source.write_text(f"def fn(x):\n    return x.sin().logcumsumexp(0) * 2  # {MARKUP}\n")
     exec(compile(source.read_text(), str(source), "exec"), scope := {})
     scope["fn"].__name__ = "<script>alert(1)</script>"
     report = compilebackend.explain(scope["fn"], torch.randn(64, device=device))

@@ -30,9 +30,9 @@ def comparisons():
 
 
 def layers(x, weight):
-    sorted_rows = x.sin().sort(1).values
-    squashed = (sorted_rows * weight).tanh()
-    return squashed.sort(0).values.tanh()
+    scanned = x.sin().logcumsumexp(1)
+    squashed = (scanned * weight).tanh()
+    return squashed.logcumsumexp(0).tanh()
 
 
 def test_a_planted_miscompile_is_named_and_reproduced(device, tmp_path, capsys):
@@ -63,7 +63,7 @@ def test_one_wrong_element_in_a_backward_is_found(tmp_path):
 
 def test_a_wrong_copy_for_a_library_call_is_found(tmp_path):
     with planted("exp", lambda value: value + 1), pytest.raises(CompilerError, match=r"aten\.exp"):
-        verifying(lambda x: x.exp()[:, ::2].sort().values, dump=tmp_path)(torch.randn(5, 12))
+        verifying(lambda x: x.exp()[:, ::2].mode().values, dump=tmp_path)(torch.randn(5, 12))
 
 
 def test_a_wrong_update_in_place_is_found(tmp_path):

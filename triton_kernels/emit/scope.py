@@ -175,6 +175,8 @@ class Scope:
             return self._nonnegative(value.index)
         if op == "reduce":
             return self.across("reduce", value.attr[0], self._reduced_block(value), value.dtype)
+        if value.sorts:
+            return f"tl.sort({self._reduced_block(value)})"
         if op == "scan":
             block = self.spread(self.value(args[0]), args[0].free, self.tile[-1].var.free)
             return self.across("associative_scan", value.attr, block, value.dtype)
@@ -232,7 +234,7 @@ class Scope:
 
     def _reduced_block(self, value: Expr) -> str:
         """Its operand, along the whole block, and neutral where that sticks out."""
-        (arg,), reducer, row = value.args, value.attr[0], self.tile[-1]
+        (arg,), reducer, row = value.args, "min" if value.sorts else value.attr[0], self.tile[-1]
         text, free = self.value(arg), arg.free
         if inside := self.masks.get(row.var):
             text = f"tl.where({inside}, {text}, {self.value(neutral(reducer, arg.dtype))})"

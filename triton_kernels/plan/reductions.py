@@ -21,6 +21,7 @@ FEW = 8  # at most so many vectors meet a matrix in one program, which then read
 MATRIX_BYTES = 1 << 20  # reading a smaller one several times from the L2 cache costs less than a launch
 COLUMN_WAVES = 8  # programs per multiprocessor: with fewer, the last wave is a large share of the time
 GROUPED_THREADS = 256  # two such programs share a multiprocessor, so that one loads while the other reduces
+SORTED_ELEMENTS, SORTED_PER_THREAD = 512, 4  # of a program: an exchange within a thread needs no shuffle
 MAX_STAGES = 4
 STAGED_BYTES = 48 << 10  # of shared memory for each program: two fit on any GPU that copies asynchronously
 
@@ -35,9 +36,12 @@ def plan_reduction(shape: Shape) -> NestPlan:
         return _grouped(shape, flat)
     if not shape.by_columns and (few := _few_vectors(shape)):
         return _matrix_by_few_vectors(shape, few)
-    blocks = (
-        _columns(shape, flat) if shape.by_columns else _matrix_by_vector(shape, flat) or _rows(shape, flat)
-    )
+    if any(value.sorts for value in flat.values):
+        blocks = _sorted_rows(shape, flat)
+    elif shape.by_columns:
+        blocks = _columns(shape, flat)
+    else:
+        blocks = _matrix_by_vector(shape, flat) or _rows(shape, flat)
     form, rows, inner, threads = blocks
     nest = flattened(shape.nest, shape.outer_groups(rows), [shape.inner])
     axes = (*(Axis(var, 1) for var in nest.outer[:-1]), Axis(nest.outer[-1], rows), inner)
@@ -75,6 +79,14 @@ def _row_block(shape: Shape, wanted: int) -> int:
     few = shape.rows * shape.width <= 1 << 14  # one launch's latency is all that it costs
     most = power_of_two(shape.rows) if few else power_of_two_within(shape.rows // shape.gpu.multiprocessors)
     return clamp(wanted, 1, most)
+
+
+def _sorted_rows(shape: Shape, flat: Nest) -> Blocks:
+    """A sort cannot stream."""
+    width = power_of_two(shape.width)
+    rows = shape.axis(flat.outer[0], _row_block(shape, SORTED_ELEMENTS // width)).block
+    threads = shape.threads(rows * width // SORTED_PER_THREAD)
+    return Traversal.PERSISTENT, rows, Axis(flat.inner[0], width), threads
 
 
 def _streams(flat: Nest) -> list[Expr]:

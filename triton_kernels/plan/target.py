@@ -32,6 +32,7 @@ SERIAL_ELEMENTS = 1 << 15  # one program streams this many in about the time of 
 SPLIT_WAVES = 4  # programs per multiprocessor after a split: enough loads in flight to cover latency
 WIDE_BYTES, BLOCK_BYTES = 512 << 20, 128 << 20  # a block this large keeps the GPU busy for many launches
 MIN_CHUNK = 128  # elements: a chunk's result costs 8 bytes to write and read, which is then a few percent
+MAX_SORTED = 1024  # elements: a row is sorted in registers, by code that grows faster than the row
 GROUP_ROWS = 16  # the least for a group of partial sums, which cost 8 bytes a column
 
 
@@ -52,6 +53,7 @@ def _target(gpu: Gpu) -> Target:
         partial_groups=functools.partial(_partial_groups, gpu),
         wide_bytes=WIDE_BYTES,
         block_bytes=BLOCK_BYTES,
+        max_sorted=MAX_SORTED,
         launch_instructions=LAUNCH_INSTRUCTIONS,
     )
 

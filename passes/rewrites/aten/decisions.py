@@ -19,11 +19,12 @@ from compilebackend.torch_private.operators import name_of
 _STEPS = """
     eq ne lt le gt ge isin isnan isinf isposinf isneginf signbit logical_and logical_or logical_xor
     logical_not any all count_nonzero nonzero argmax argmin argsort bucketize searchsorted histc
+    topk kthvalue nanmedian
     floor ceil trunc round frac frexp sign sgn heaviside remainder fmod floor_divide threshold hardshrink
 """.split()  # noqa: SIM905
 # These decide only if their second result, the positions, is used.
 _SELECTIONS = """
-    max min topk sort kthvalue median nanmedian mode cummax cummin
+    max min sort median mode cummax cummin
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
 """.split()  # noqa: SIM905
 # These decide by their second tensor. The first is the gradient.

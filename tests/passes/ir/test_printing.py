@@ -30,7 +30,7 @@ kernel(p0: *float32, p1: *float32)
     v2: float32 = reduce v1, sum
     set p1[i0], v2
 
-b4: float32[4], b5: int64[4] = aten.sort.default(b3)  # sorting stays with ATen
+b4: float32[], b5: int64[] = aten.mode.default(b3)  # no lowering
 
 return b4
 """
@@ -43,7 +43,7 @@ def compiled(fn, **options):
 
 
 def test_stages_nests_and_graphs_share_one_notation(tmp_path):
-    found = compiled(lambda x: x.exp().sum(1).sort()[0], dump=tmp_path)
+    found = compiled(lambda x: x.exp().sum(1).mode()[0], dump=tmp_path)
     assert graph_text(found.graph) == GRAPH and step_text(found.kernels[0].nests[0]) == NEST
     lowered = next(tmp_path.glob("*/2_lowered.txt")).read_text()
     assert STAGE in lowered and f"# aten.exp.default  {__file__}" in lowered
