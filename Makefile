@@ -15,7 +15,7 @@ demo: $(VENV)/has-cb
 test: $(VENV)/has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 --dist worksteal $(TESTS)
 
-test-long: $(VENV)/has-test
+test-long: $(VENV)/has-test-long
 	$(BIN)/python -m pytest -q -m long $(TESTS)
 
 test-operators: $(VENV)/has-test
@@ -51,6 +51,6 @@ $(VENV)/has-uv: | $(BIN)/python
 	$(BIN)/python -m pip install -q uv
 	touch $@
 
-$(VENV)/has-test $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml | $(BIN)/python
+$(VENV)/has-test $(VENV)/has-test-long $(VENV)/has-lint: $(VENV)/has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]' $(PINS)
 	touch $@

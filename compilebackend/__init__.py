@@ -7,7 +7,7 @@ from typing import Any
 
 from compilebackend.passes import diagnostics
 
-__all__ = ["benchmark", "explain", "graphed", "stats"]
+__all__ = ["benchmark", "explain", "graphed", "replace_inductor", "stats"]
 
 # Imported on first use, so that a compile does not pay for the tools.
 _HOMES = {
@@ -22,6 +22,13 @@ def stats() -> dict[str, Any]:
     """This process's counters. `skips` maps each reason for not using a CUDA graph to its count."""
     counts = {name: diagnostics.counters[name] for name in _COUNTERS}
     return {**counts, "skips": dict(diagnostics.skip_reasons)}
+
+
+def replace_inductor() -> None:
+    """From now on, cb serves each `torch.compile` of this process that would have used Inductor."""
+    from compilebackend.torch_private.inductor import serve_with
+
+    serve_with(lambda: importlib.import_module("compilebackend.backend").backend)
 
 
 def __getattr__(name: str) -> Any:

@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 from compilebackend.frontend import hook, recovery
 from compilebackend.frontend.compilation import Compilation
 from compilebackend.frontend.current_gpu import spell_out_current_gpu
+from compilebackend.frontend.inductor import settings_for
 from compilebackend.frontend.overlap import guarding_overlaps
 from compilebackend.passes.diagnostics import warn_once
 from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.passes.rewrites.dynamo import data_attribute
 from compilebackend.passes.rewrites.order import rewrite_received
-from compilebackend.settings import Settings, read_settings
+from compilebackend.settings import Settings
 from compilebackend.torch_private import aot_autograd, dynamo
 from compilebackend.torch_private.tensors import is_zero_tensor
 
@@ -29,7 +30,11 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    settings = read_settings(mode, options)
+    settings, ignored = settings_for(mode, options)
+    if ignored:
+        warn_once(
+            tuple(ignored), f"ignoring Inductor's options that have no equivalent: {', '.join(ignored)}."
+        )
     if aot_autograd.is_serving_aot_compile():
         raise NotImplementedError(
             "cb does not support aot_compile. Its disk cache serves later processes instead."

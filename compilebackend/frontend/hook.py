@@ -11,6 +11,7 @@ import torch
 
 from compilebackend.frontend import progress
 from compilebackend.frontend.collector import full_collections_postponed
+from compilebackend.frontend.inductor import settings_for
 from compilebackend.passes.diagnostics import warn_once
 from compilebackend.passes.propagation import inference, propagator
 from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
@@ -19,7 +20,7 @@ from compilebackend.passes.rewrites.dynamo.interpolation import UPSAMPLING
 from compilebackend.passes.rewrites.dynamo.margin_losses import MARGIN_LOSSES
 from compilebackend.passes.rewrites.order import rewrite_traced
 from compilebackend.passes.rewrites.tracing.updates import respelling
-from compilebackend.settings import Settings, read_settings
+from compilebackend.settings import Settings
 from compilebackend.torch_private import dynamo, patches
 
 
@@ -39,6 +40,7 @@ def _unless_moved() -> Iterator[None]:
 def install(backend: Any) -> None:
     backend.reset = inference.forget  # `torch.compiler.reset()` calls it
     patches.on_each_frame(backend, _instrument_dynamo, _unless_moved)
+    patches.on_skipping_recurrent(_tell_of_recurrent)
     patches.before_functionalizing(_respelling)
     patches.after_tracing(rewrite_traced)
     patches.replace_decompositions({**UPSAMPLING, **MARGIN_LOSSES})
@@ -53,12 +55,20 @@ def instrument_backend(settings: Settings) -> None:
 
 def _instrument_dynamo(output_graph: Any, mode: Any, keywords: Mapping[str, Any], fullgraph: bool) -> None:
     try:
-        settings = read_settings(keywords.get("mode"), keywords.get("options"))
+        settings, _ = settings_for(keywords.get("mode"), keywords.get("options"))
     except ValueError:  # the backend raises it; from here it would pass for an internal error of Dynamo
         settings = Settings()
     progress.show_while_dynamo_traces(settings)
     propagator.instrument(mode, Tracer.DYNAMO_FULLGRAPH if fullgraph else Tracer.DYNAMO, settings.infer_fakes)
     dynamo.until_traced(output_graph, full_collections_postponed())
+
+
+def _tell_of_recurrent(module: torch.nn.Module) -> None:
+    warn_once(
+        "recurrent",
+        f"Dynamo does not trace nn.{module.mode.partition('_')[0]}, so it runs uncompiled, and so may the"
+        " code around it. To compile it, set torch._dynamo.config.allow_rnn = True.",
+    )
 
 
 def _respelling(op: Any, args: Any, kwargs: Any) -> Any:

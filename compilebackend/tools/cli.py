@@ -41,6 +41,12 @@ def _parser(suites: Suites | None = None) -> argparse.ArgumentParser:
 
     command("doctor", "check the installation, and say how to mend it").set_defaults(run=_doctor)
 
+    run = command("run", "run a script, with cb serving each torch.compile that would use Inductor")
+    run.add_argument("-m", dest="module", action="store_true", help="the script is the name of a module")
+    run.add_argument("script", help="as for python")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
+    run.set_defaults(run=_run)
+
     explain = command("explain", "run a script, and show what cb made of all that it compiled")
     explain.add_argument("--target", metavar="GPU", help="show the code for this GPU, such as sm_90")
     explain.add_argument("--html", type=Path, metavar="PATH", help="write a page instead of the text")
@@ -93,6 +99,16 @@ def _doctor(_args: argparse.Namespace) -> int:
         problems += finding.verdict == "FAIL"
     print(f"\nProblems: {problems}." if problems else "\ncb is ready.")
     return int(problems > 0)
+
+
+def _run(args: argparse.Namespace) -> int:
+    read_settings()
+    if not args.module and not os.path.exists(args.script):
+        raise ValueError(f"there is no script {args.script}")
+    from compilebackend.tools.running import inductor_replaced, run_as_main
+
+    with inductor_replaced():
+        return run_as_main(args.script, args.arguments, args.module)
 
 
 def _explain(args: argparse.Namespace) -> int:

@@ -75,6 +75,19 @@ def _keywords_for(backend: Function, compiler: Any) -> dict[str, Any] | None:
     return None
 
 
+def on_skipping_recurrent(tell: Function) -> None:
+    """Calls `tell(module)` where Dynamo is about to refuse an RNN, a GRU or an LSTM."""
+    from torch._dynamo import config
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    def wrap_module(stock: Function, builder: Any, module: Any) -> Any:
+        if isinstance(module, (torch.nn.RNN, torch.nn.GRU, torch.nn.LSTM)) and not config.allow_rnn:
+            tell(module)
+        return stock(builder, module)
+
+    _patch(VariableBuilder, "wrap_module", wrap_module)
+
+
 def before_functionalizing(respelling: Function) -> None:
     """`respelling(op, args, kwargs)` may give a function to trace in the operator's place."""
     from torch._subclasses.functional_tensor import FunctionalTensorMode

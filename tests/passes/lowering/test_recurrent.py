@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 
 from compilebackend import pipeline
@@ -23,3 +24,11 @@ def test_lstm_cell_and_its_gradients(cuda):
         actual = _step(moved, torch.compile(moved, backend="cb", fullgraph=True), x, state)
     torch.testing.assert_close(actual, _step(cell, cell, x, state))
     assert [each.fallbacks for each in seen] == [[], []]
+
+
+def test_a_layer_that_dynamo_skips_is_named_once_with_the_remedy():
+    layer, x = torch.nn.GRU(4, 4), torch.randn(3, 2, 4)
+    with pytest.warns(UserWarning, match=r"nn\.GRU.*allow_rnn = True") as shown:
+        for function in (layer, lambda x: layer(x.sin())):
+            torch.testing.assert_close(torch.compile(function, backend="cb")(x), function(x))
+    assert sum("allow_rnn" in str(each.message) for each in shown) == 1
