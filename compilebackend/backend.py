@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from compilebackend.frontend import hook, recovery
 from compilebackend.frontend.compilation import Compilation
 from compilebackend.frontend.current_gpu import spell_out_current_gpu
+from compilebackend.frontend.derivatives import allowing_higher_derivatives
 from compilebackend.frontend.inductor import settings_for
 from compilebackend.frontend.overlap import guarding_overlaps
 from compilebackend.passes.diagnostics import warn_once
@@ -58,7 +59,8 @@ def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) 
         )
         return uncompiled
     try:
-        compiled, written = Compilation(settings).run(graph, inputs)
+        with allowing_higher_derivatives(original, uncompiled, inputs, settings, backend):
+            compiled, written = Compilation(settings).run(graph, inputs)
         compiled = data_attribute.keeping_versions(compiled, original)
     except Exception as error:
         recovery.report_tracing(settings.strict, graph, error)

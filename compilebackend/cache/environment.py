@@ -12,7 +12,7 @@ import torch
 from compilebackend.settings import Settings
 from compilebackend.torch_private.flags import torch_flags
 
-_SETTINGS_WITHOUT_EFFECT = ("cache", "cache_dir", "log", "dump")
+_SETTINGS_WITHOUT_EFFECT = ("cache", "cache_dir", "log", "dump", "keep_inputs")
 # Variables that steer Triton's compiler, or torch's choice among its libraries.
 _VARIABLES = re.compile(
     "TRITON_|DISABLE_LLVM|PTXAS_|ATEN_|ONEDNN_|DNNL_|MKL_ENABLE|"

@@ -30,7 +30,7 @@ def guarding_overlaps(
     written: Collection[int],
 ) -> Callable[..., Any]:
     """Calls whose inputs overlap otherwise than was compiled for go to `uncompiled`."""
-    watched = [at for at, each in enumerate(inputs) if _has_memory(each)]
+    watched = [at for at, each in enumerate(inputs) if has_memory(each)]
     writes = [at in written for at in watched]
     if not any(writes) or len(watched) < 2:
         return compiled
@@ -65,7 +65,7 @@ def guarding_overlaps(
     return call
 
 
-def _has_memory(x: Any) -> bool:
+def has_memory(x: Any) -> bool:
     plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested
     return plain and has_storage(x) and not x.is_meta
 

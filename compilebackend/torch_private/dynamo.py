@@ -11,6 +11,7 @@ from torch._dynamo import callback_handler, config, exc, guards, source, symboli
 from torch._guards import TracingContext
 
 configured = config.patch
+REFUSALS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)  # of a compile with `fullgraph`
 resumed_breaks = utils.graph_break_reasons  # a list, which `torch.compiler.reset()` empties
 
 
@@ -53,6 +54,10 @@ def is_steered_by(error: Exception) -> bool:
     falls_back = translator is not None and not translator.output.has_user_defined_allowed_in_graph
     fallbacks = exc.exceptions_allowed_to_be_fallback if falls_back else ()
     return isinstance(error, (exc.RestartAnalysis, exc.SkipFrame, *fallbacks))
+
+
+def is_backends(error: Exception) -> bool:
+    return isinstance(error, exc.BackendCompilerFailed)
 
 
 def until_traced(output_graph: Any, manager: contextlib.AbstractContextManager[Any]) -> None:

@@ -1,6 +1,5 @@
 """Gradients at kinks and ties, through views, and where writes overlap."""
 
-import pytest
 import torch
 import torch.nn.functional as F
 
@@ -65,11 +64,3 @@ def test_a_second_backward_through_the_same_graph_gives_the_same(device):
     y = torch.compile(lambda x: (x.exp() @ x.t()).softmax(1).square().sum(), backend="cb")(x)
     first, second = (torch.autograd.grad(y, x, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
-
-
-def test_a_double_backward_is_refused_by_name():
-    x = leaf(5)
-    y = torch.compile(lambda x: x.sin().sum(), backend="cb")(x)
-    with pytest.raises(RuntimeError, match="double backward"):
-        (gradient,) = torch.autograd.grad(y, x, create_graph=True)
-        gradient.sum().backward()

@@ -113,13 +113,6 @@ def test_jagged_tensors(seen):
     assert_close(*(torch.autograd.grad(each.sum(), x)[0].values() for each in (actual, expected)))
 
 
-def test_a_second_derivative_is_an_error_that_says_so():
-    x = torch.randn(4, requires_grad=True)
-    loss = torch.compile(lambda x: x.sin().sum(), backend="cb")(x)
-    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
-        torch.autograd.grad(loss, x, create_graph=True)[0].sum().backward()
-
-
 @torch._dynamo.config.patch(enable_aot_compile=True)
 def test_aot_compile_is_an_error_that_says_so():
     with pytest.raises(NotImplementedError, match="does not support aot_compile"):

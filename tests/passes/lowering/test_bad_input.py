@@ -105,10 +105,3 @@ def test_a_symbolic_number_is_checked_on_each_call(fn, bad):
     assert seen[0].kernels and not seen[0].fallbacks
     with pytest.raises((IndexError, RuntimeError)):
         compiled(x, bad)
-
-
-def test_a_double_backward_is_refused():
-    x = numbers(3).requires_grad_()
-    y = torch.compile(lambda x: (x * x).sin().sum(), backend="cb")(x)
-    with pytest.raises(RuntimeError, match="double backward"):
-        torch.autograd.grad(y, x, create_graph=True)[0].sum().backward()
