@@ -59,7 +59,7 @@ def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) 
         )
         return uncompiled
     try:
-        with allowing_higher_derivatives(original, uncompiled, inputs, settings, backend):
+        with allowing_higher_derivatives(graph, original, uncompiled, inputs, settings, backend):
             compiled, written = Compilation(settings).run(graph, inputs)
         compiled = data_attribute.keeping_versions(compiled, original)
     except Exception as error:

@@ -26,8 +26,8 @@ def nobody_has_asked(monkeypatch):
     monkeypatch.setattr(Keeper, "asked", False)
 
 
-def cb(function, **options):
-    return torch.compile(function, backend="cb", options=options)
+def cb(function, dynamic=None, **options):
+    return torch.compile(function, backend="cb", dynamic=dynamic, options=options)
 
 
 def leaf(*shape, device="cpu"):
@@ -48,7 +48,7 @@ def penalized(function, x, parameters=(), order=2, around=contextlib.nullcontext
 
 
 def test_each_order_is_compiled(device):
-    x, function = leaf(3, 5, device=device), lambda x: (x.tanh() * x.exp().sum(0)).sigmoid()
+    x, function = leaf(3, 5, device=device).double(), lambda x: (x.tanh() * x.exp().sum(0)).sigmoid()
     with pipeline.observing() as seen:
         assert_close(penalized(cb(function), x, order=3), penalized(function, x, order=3))
     roles = [each.region.role.value for each in seen if each.kernels]
@@ -76,6 +76,19 @@ class Reversed(torch.autograd.Function):
     def backward(ctx, gradient):
         x, y = ctx.saved_tensors
         return -gradient * x * y
+
+
+class Once(Reversed):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[1]
+
+
+def test_a_backward_that_minds_the_grad_mode_is_named():
+    x = leaf(4)
+    with pytest.raises(RuntimeError, match=r"\.py:\d+ for create_graph=True.*torch.compiler.disable"):
+        grad(cb(lambda x: Once.apply(x).sum())(x), x, create_graph=True)
 
 
 def broken_in_two(x):
@@ -135,7 +148,7 @@ def test_inside_a_checkpoint_and_after_a_cache_hit():
 
 
 def test_sizes_become_symbolic():
-    compiled, counts = cb(function := lambda x: x.sin().mean(0) * x.shape[0]), []
+    compiled, counts = cb(function := lambda x: x.sin().mean(0) * x.shape[0], dynamic=True), []
     for rows in (3, 4, 5):
         x = leaf(rows, 2)
         assert_close(penalized(compiled, x), penalized(function, x))

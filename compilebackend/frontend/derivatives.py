@@ -8,6 +8,7 @@ like any other, and the next order comes about in the same way.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import types
@@ -16,11 +17,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from compilebackend.frontend.kept_inputs import Keeper
 from compilebackend.passes.diagnostics import warn_once
+from compilebackend.passes.rewrites.dynamo.custom_backward import minding_grad_mode
 from compilebackend.settings import Settings
 from compilebackend.torch_private import compiled_function as private
 from compilebackend.torch_private import dynamo
@@ -33,9 +35,14 @@ _numbers = itertools.count()
 
 @contextlib.contextmanager
 def allowing_higher_derivatives(
-    graph: Graph, uncompiled: Function, inputs: Sequence[Any], settings: Settings, backend: Function
+    module: GraphModule,
+    graph: Graph,
+    uncompiled: Function,
+    inputs: Sequence[Any],
+    settings: Settings,
+    backend: Function,
 ) -> Iterator[None]:
-    """For the graph that is compiled meanwhile. `uncompiled` runs it with eager's operators."""
+    """For the module that is compiled meanwhile. `graph` is a copy of its own, and `uncompiled` runs that."""
     earlier, modes = private.defined(), _present_modes()
     yield
     for function in private.defined() - earlier:
@@ -44,7 +51,7 @@ def allowing_higher_derivatives(
             private.divert_backward(function, lambda ctx: None, _refuse_overlap)
             continue
         keeper = Keeper(graph, inputs, written, static, settings.keep_inputs)
-        again = _Again(uncompiled, modes, written, private.results_of(function), count)
+        again = _Again(module, uncompiled, modes, written, private.results_of(function), count)
         function.forward = staticmethod(keeper.around(function.forward))
         _divert(function, keeper, again, settings, backend)
 
@@ -63,6 +70,11 @@ def _divert(function: Any, keeper: Keeper, again: _Again, settings: Settings, ba
                 "cb cannot draw the numbers of rng=fused again, as create_graph=True and batched gradients"
                 " need. Use rng=eager."
             )
+        if torch.is_grad_enabled() and again.obstacle:
+            raise RuntimeError(
+                f"cb cannot record the backward at {again.obstacle} for create_graph=True, since it depends"
+                " on the grad mode. Call that autograd.Function under torch.compiler.disable."
+            )
         with private.outside_vmap():
             inputs = list(map(_as_at_forward, keeper.inputs(ctx), ctx.needs_input_grad))
         tensors = [at for at, each in enumerate(inputs) if isinstance(each, Tensor)]
@@ -78,34 +90,35 @@ def _divert(function: Any, keeper: Keeper, again: _Again, settings: Settings, ba
     private.divert_backward(function, release, backward)
 
 
+@dataclasses.dataclass(frozen=True)
 class _Again:
     """The gradients of one graph, as a function of its inputs and of its results' gradients."""
 
-    def __init__(
-        self, run: Function, modes: Function, written: set[int], results: Function, count: int
-    ) -> None:
-        self._run, self._modes, self._written, self._results, self._count = (
-            run,
-            modes,
-            written,
-            results,
-            count,
-        )
+    module: GraphModule
+    run: Function
+    modes: Function
+    written: set[int]
+    results: Function
+    count: int  # of inputs
+
+    @functools.cached_property
+    def obstacle(self) -> str | None:
+        return minding_grad_mode(self.module)
 
     def choosing(self, wanted: Positions, given: Positions) -> Function:
         """Those of the inputs at `wanted`, from those of the results at `given`."""
 
         def gradients(*values: Any) -> tuple[Any, ...]:
-            inputs, seeds = [*values[: self._count]], values[self._count :]
+            inputs, seeds = [*values[: self.count]], values[self.count :]
             with private.outside_vmap(), torch.enable_grad():
                 # Each gets a node of its own, at which the gradient stops: one input may derive from another.
                 for at in wanted:
                     inputs[at] = _own_node(inputs[at])
                 sources = [inputs[at] for at in wanted]
-                for at in self._written:
+                for at in self.written:
                     inputs[at] = inputs[at].clone()
-                with self._modes():
-                    results = self._results(inputs, self._run(*inputs))
+                with self.modes():
+                    results = self.results(inputs, self.run(*inputs))
             pairs = [(results[at], seed) for at, seed in zip(given, seeds) if results[at].requires_grad]
             if not (pairs and sources):
                 return (None,) * len(sources)

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from compilebackend.frontend.overlap import has_memory
+from compilebackend.torch_private.fakes import FakeTensor
 from compilebackend.torch_private.gradients import saved_tensor_hooks
 from compilebackend.torch_private.per_call import storage_address, version_of
 
@@ -25,7 +26,7 @@ SMALL_BYTES = 1 << 18  # no memory plan notices an input of this size
 
 # With these, a later call may draw where the first did not.
 _BRANCHING = (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop)
-_REMEDY = "Set CB_KEEP_INPUTS=1, or the option keep_inputs, to keep all inputs until the backward."
+_AGAIN = "cb runs a compiled function again for create_graph=True and for batched gradients"
 
 
 class _Loose(NamedTuple):
@@ -63,7 +64,7 @@ class Keeper:
         self._copied = [at for at in written if not _is_only_a_tally(nodes[at])]
         self._checked = [at for at in fixed if at not in written and not inputs[at].is_inference()]
         self._loose = [at for at in tensors if at not in fixed and at not in written]
-        self._plain = {at for at in tensors if has_memory(inputs[at])}
+        self._plain: set[int] = set()
         self._saved: dict[int, int] | None = None  # from a position among the inputs to one among those
         self._shared: set[int] = set()  # the inputs of which a view is saved
         self._branches = any(node.target in _BRANCHING for node in graph.nodes)
@@ -76,6 +77,10 @@ class Keeper:
 
     def around(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         def keeping(ctx: Any, *args: Any) -> Any:
+            if self._saved is None:
+                if any(isinstance(each, FakeTensor) for each in args):  # DDP's, while it compiles
+                    return forward(ctx, *args)
+                self._plain = {at for at, each in enumerate(args) if has_memory(each)}
             inputs, hooked = [*args], saved_tensor_hooks() is not None  # hooks are there to save memory
             holds = self._always or Keeper.asked or (self.is_untried and not hooked)
             for at in self._copied:
@@ -130,7 +135,7 @@ class Keeper:
         return at in self._plain and args[at].untyped_storage().nbytes() <= SMALL_BYTES
 
     def _held(self, args: Sequence[Any], at: int) -> _Loose:
-        """Never an activation itself: after `x += f(x)` it would own this node, and neither would be freed."""
+        """Never an activation itself: after `x += f(x)` the two would keep each other alive."""
         x = args[at]
         if x.is_inference():
             return _Loose(lambda: x)
@@ -160,8 +165,8 @@ def _weak(x: Tensor) -> _Loose:
 def _found(loose: _Loose) -> Tensor:
     if (x := loose.find()) is None:
         raise RuntimeError(
-            "cb runs a compiled function again for create_graph=True and for batched gradients, and has let go"
-            f" of an input that ordinary training does not need. {_REMEDY}"
+            f"{_AGAIN}, and has let go of an input that ordinary training does not need. Set CB_KEEP_INPUTS=1"
+            " to keep all inputs until the backward."
         )
     if loose.version is not None:
         _require_unchanged(x if loose.witness is None else loose.witness, loose.version)
@@ -171,8 +176,8 @@ def _found(loose: _Loose) -> Tensor:
 def _require_unchanged(x: Tensor, version: int) -> None:
     if version_of(x) != version:
         raise RuntimeError(
-            "cb runs a compiled function again for create_graph=True and for batched gradients, and its input of"
-            f" sizes {tuple(x.shape)} has since been modified by an inplace operation. Pass it a clone."
+            f"{_AGAIN}, and its input of sizes {tuple(x.shape)} has since been modified by an inplace"
+            " operation. Pass it a clone."
         )
 
 

@@ -17,6 +17,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest, Origin
 from compilebackend.passes.ir.steps import Call, Stage
 from compilebackend.passes.lowering.graph import origin_of
+from compilebackend.passes.rewrites.dynamo.custom_backward import leave_grad_mode_to_caller
 from compilebackend.program.program import Boxed
 from compilebackend.program.runtime import restride
 from compilebackend.torch_private import dynamo
@@ -48,6 +49,7 @@ def _with_eager_checkpoints(owner: GraphModule, graph: Graph) -> GraphModule:
     for name, child in module.named_children():
         if isinstance(child, GraphModule):
             setattr(module, name, _with_eager_checkpoints(child, child.graph))
+    leave_grad_mode_to_caller(module)
     return module
 
 
