@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -99,7 +100,7 @@ def visible_columns(
             cx.reduce(how, shape, [2], functools.partial(placed, where(visible, position, none)))[0]
             for how, none in (("min", end), ("max", -1))
         )
-    odd = functools.reduce(Expr.__or__, (_has_unusual(cx, Array.of(each)) for each in trusted), values.FALSE)
+    odd = functools.reduce(operator.or_, (_has_unusual(cx, Array.of(each)) for each in trusted), values.FALSE)
     ends = []
     for how, x, limit in (("min", first, 0), ("max", last, end)):
         own = lambda at, x=x, limit=limit: where((last.at(at) < first.at(at)) | odd, limit, x.at(at))
