@@ -29,7 +29,7 @@ def _target(device: torch.device) -> Target | None:
         from compilebackend.cpu_kernels.routes.matmul import multiply
 
         return dataclasses.replace(cpu.target_for(), multiply=multiply)
-    from compilebackend.triton_kernels.plan import target as gpu
+    from compilebackend.triton_kernels.products import target as gpu
 
     return gpu.target_for(device)
 
@@ -54,9 +54,9 @@ def _timed_target(device: torch.device) -> Target | None:
     found = target(device)
     if found is None or device.type != "cuda":
         return found
-    from compilebackend.triton_kernels.matmuls import outruns_library
+    from compilebackend.triton_kernels.products.timing import multiply
 
-    return dataclasses.replace(found, outruns_library=functools.partial(outruns_library, device))
+    return dataclasses.replace(found, multiply=multiply)
 
 
 def library(device: torch.device) -> Mapping[Any, Lowering]:

@@ -29,9 +29,10 @@ class Target:
     multiply: Callable[[Any, Any], Any] = lambda cx, matmul: None
     max_sorted: int = 1  # elements of a row that a kernel sorts whole
     launch_instructions: int = 0  # the redundant work that is worth doing to save one kernel
-    # Whether timing showed that a larger matmul is faster as a reduction, from its rows, columns, depth and
-    # dtype, and whether the second operand is contiguous along the depth.
-    outruns_library: Callable[[int, int, int, torch.dtype, bool], bool] = lambda *matmul: False
+    # From a Builder, a Chain, its Hidden columns and the buffers needed later: whether it added the chain as
+    # kernels of its own. Any other chain gets a loop over blocks, if its product has `loop_bytes`.
+    tile_chain: Callable[[Any, Any, Any, Any], bool] | None = None
+    loop_bytes: int = 0
 
 
 Targets = Callable[[torch.device], Target]

@@ -14,6 +14,7 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Atom, Div, Index, Indirect, Mod
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.steps import Call, Graph, Stage, Variable, leaves
+from compilebackend.passes.ir.tiles import Tile
 from compilebackend.passes.ir.values import Expr, postorder
 
 if TYPE_CHECKING:
@@ -92,6 +93,11 @@ class _Loops:
             notes += f" by {self._size(store.buffer.strides[0])}" if store.mode == "partial" else ""
             target = self._element(store.buffer, (store.index,))
             lines.append(f"    {store.mode} {target}, {self._names[store.value]}{notes}")
+        if isinstance(nest, Tile):
+            visible, alarms = (
+                ", ".join(map(self._names.__getitem__, v)) for v in (nest.visible, nest.alarms)
+            )
+            lines.append(f"    as a tile{' in tf32' * nest.tf32}, within [{visible}] unless [{alarms}]")
         return "\n".join(lines)
 
     def _body(self, work: Stage | Nest, values: list[Expr], note: str = "") -> list[str]:

@@ -152,6 +152,7 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
             if node.meta.get("exact") is Exactness.REPEATED:
                 require(not any(map(_sums, cx.graph.steps[start:])), _REPEATED_SUM)
             if "rounded" in node.meta:  # see rewrites/joint/wide_products.py
+                cx.device = result.buffer.device
                 return cx.compute(result.shape, result.dtype, lambda at: rounded(result.at(at), result.dtype))
             return result
         except Unsupported as problem:

@@ -43,12 +43,13 @@ def fuse_products(graph: Graph[Stage], options: Options) -> tuple[Graph[Stage], 
     return graph, stored
 
 
-def _is_seed(step: Stage | Call, options: Options) -> bool:
+def _is_seed(step: Stage | Call, options: Options, looped: bool = False) -> bool:
     matmul = Matmul.of(step)
     target = matmul and options.target(matmul.stage.buffer.device)
     if not (matmul and target and matmul.dtype.is_floating_point):
         return False
-    return matmul.shape.is_wide(target.wide_bytes // matmul.stage.buffer.dtype.itemsize)
+    least = max(target.wide_bytes, looped * target.loop_bytes)
+    return matmul.shape.is_wide(least // matmul.stage.buffer.dtype.itemsize)
 
 
 def _reach(starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]]) -> set[Node]:
@@ -132,21 +133,27 @@ class _Fusion:
         stages = [s if s.value.has_dot else s.rewritten(Rewriter(visit=recomputed)) for s in steps]
         wide = {stage.buffer for stage in stages} & self.wide.keys()
         chain = line_up(stages, stages[steps.index(self.seed)], wide)
-        if not (lengths := block_lengths(chain, target.block_bytes)):
-            raise _Unfusable(steps[-1].origins[-1], Refusal.CROSSED)
         others = [node for node in self.nodes if node not in members]
         needed = {*self.graph.stored, *(each.storage for node in others for each in node.step.reads)}
-        on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
-        written = (k for k in chain.links if k.original.buffer in needed and not k.reduces(lengths))
-        has_gaps = any(Axis.COLUMN in k.along and k.dim(Axis.COLUMN) is not None for k in written)
-        hidden = hidden_columns(chain, recipes) if on_host and not has_gaps else None
-
         end = members[-1].position
-        cx = Builder.continuing(self.graph, self.options)
-        for node in others:
-            if node.position < end and node not in followers:
-                cx.replay(node.step)
-        cx.device, cx.origin = self.seed.buffer.device, self.seed.origins[-1]
-        add_loop(cx, chain, lengths, hidden, needed)
+        earlier = [node.step for node in others if node.position < end and node not in followers]
         rest = [node.step for node in others if node.position > end or node in followers]
+        cx = self._after(earlier)
+        if not (target.tile_chain and target.tile_chain(cx, chain, hidden_columns(chain, recipes), needed)):
+            if not _is_seed(self.seed, self.options, looped=True):
+                raise _Unfusable(steps[-1].origins[-1], Refusal.REGISTERS)
+            if not (lengths := block_lengths(chain, target.block_bytes)):
+                raise _Unfusable(steps[-1].origins[-1], Refusal.CROSSED)
+            on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
+            written = (k for k in chain.links if k.original.buffer in needed and not k.reduces(lengths))
+            has_gaps = any(Axis.COLUMN in k.along and k.dim(Axis.COLUMN) is not None for k in written)
+            hidden = hidden_columns(chain, recipes) if on_host and not has_gaps else None
+            add_loop(cx := self._after(earlier), chain, lengths, hidden, needed)
         return dataclasses.replace(cx.graph, steps=[*cx.graph.steps, *rest])
+
+    def _after(self, steps: Iterable[Stage | Call]) -> Builder:
+        cx = Builder.continuing(self.graph, self.options)
+        for step in steps:
+            cx.replay(step)
+        cx.device, cx.origin = self.seed.buffer.device, self.seed.origins[-1]
+        return cx

@@ -22,6 +22,7 @@ class Refusal(enum.Enum):
     WHOLE = "the second needs all of the product at once"
     KEPT = "a result as large as the product is returned, saved for the backward or handed to ATen"
     CROSSED = "what follows the product crosses both its rows and its columns"
+    REGISTERS = "the work does not fit the registers, and the product is too small for a loop over blocks"
 
 
 class Refused(Exception):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.steps import Graph, Stage
+from compilebackend.passes.libraries.tiled import tiles_as_kernels
 from compilebackend.passes.schedule.epilogues import attach_epilogues
 from compilebackend.passes.schedule.flatten import to_nests
 from compilebackend.passes.schedule.fuse import RefusedFusion, fuse
@@ -28,4 +29,4 @@ def schedule(graph: Graph[Stage], targets: Targets) -> tuple[Graph[Kernel], list
     for step in nests.steps:
         if isinstance(step, Nest):
             verify(step)
-    return reuse_operands(pack(nests, targets)), refusals
+    return tiles_as_kernels(reuse_operands(pack(nests, targets))), refusals

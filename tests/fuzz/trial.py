@@ -41,7 +41,9 @@ def conditions(chunk=None, block=None):
     if chunk:
         changes.update(split_length=split_length)
     if block:
-        changes.update(wide_bytes=WIDE_BYTES, block_bytes=block[0], inlines_matmul=lambda *_: False)
+        changes.update(
+            wide_bytes=WIDE_BYTES, block_bytes=block[0], loop_bytes=0, inlines_matmul=lambda *_: False
+        )
     torch.set_num_threads(THREADS)
     try:
         with (

@@ -103,14 +103,16 @@ def test_without_memory_for_trials_the_default_plan_serves(cuda, monkeypatch):
     assert not memo.held["tuning"]
 
 
-@pytest.mark.parametrize(("ours", "kernels", "library_calls"), [(1e-5, 1, 0), (3e-5, 2, 1)])
-def test_a_decode_matmul_fuses_only_if_it_outruns_the_library(
-    cuda, monkeypatch, ours, kernels, library_calls
+@pytest.mark.parametrize(
+    ("rows", "ours", "kernels", "library_calls"), [(2, 1e-5, 1, 0), (2, 3e-5, 2, 1), (16, 1e-5, 2, 0)]
+)
+def test_a_plain_matmul_fuses_only_if_it_outruns_the_library(
+    cuda, monkeypatch, rows, ours, kernels, library_calls
 ):
     monkeypatch.setattr(target, "LIBRARY_OPERAND_BYTES", 0)
     monkeypatch.setattr(tuning, "WORTHWHILE_BYTES", 1 << 30)
     clock(monkeypatch, lambda count: [ours, 2e-5])
-    x, weight = torch.randn(1, 256, device=cuda), torch.randn(48, 256, device=cuda) / 16
+    x, weight = torch.randn(rows, 256, device=cuda), torch.randn(48, 256, device=cuda) / 16
     layer = lambda x, weight: F.linear(F.rms_norm(x, (256,)), weight).sin()
     (compiled,) = check(layer, x, weight, options=TUNED, kernels=kernels)
     assert len(compiled.graph.steps) == kernels + library_calls

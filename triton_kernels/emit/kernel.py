@@ -15,8 +15,10 @@ from compilebackend.passes.ir.reducers import PRIMITIVES, REDUCERS, State, neutr
 from compilebackend.passes.ir.values import Expr
 from compilebackend.triton_kernels.emit import spelling as spell
 from compilebackend.triton_kernels.emit.precision import approximable, summed_exponentials
-from compilebackend.triton_kernels.emit.scope import Scope
+from compilebackend.triton_kernels.emit.scope import Scope, over_block
+from compilebackend.triton_kernels.emit.tiles import Plane, print_tile
 from compilebackend.triton_kernels.plan.blocks import Axis, KernelPlan, NestPlan, Traversal
+from compilebackend.triton_kernels.plan.tiles import TilePlan
 
 _HEADER = """import triton
 import triton.language as tl
@@ -30,13 +32,13 @@ EARLY_LOAD_ELEMENTS = 2048  # in a row: up to here, registers can hold its weigh
 
 def emit(kernel: Kernel, plan: KernelPlan) -> str:
     """The parameters are the pointers, the symbols, the scalars, and the type of indices."""
-    scope = Scope(kernel)
+    scope = Plane(kernel, plan.nests[0]) if isinstance(plan.nests[0], TilePlan) else Scope(kernel)
     scope.line("program = tl.program_id(0).to(INDEX)")
     first = "0"
     for nest in plan.nests:
         scope.line(f"# {nest}")
         if len(plan.nests) == 1:
-            _NestPrinter(nest).print(scope, "program")
+            (print_tile if isinstance(scope, Plane) else _NestPrinter(nest).print)(scope, "program")
             break
         count = _product(scope, nest.grid_axes, nest.nest.parts or 1)
         static = first.isdecimal() and count.isdecimal()
@@ -75,11 +77,6 @@ def _product(scope: Scope, axes: Sequence[Axis], number: int) -> str:
 
 def _roots(stores: Iterable[Store]) -> list[Expr]:
     return [root for store in stores for root in store.roots]
-
-
-def _over_block(reducer: str, value: Expr) -> Expr:
-    """Reduces the lanes at hand, as opposed to a whole row."""
-    return Expr("reduce", value.dtype, (value,), (reducer, 0, "block"))
 
 
 class _NestPrinter:
@@ -245,7 +242,7 @@ class _NestPrinter:
         for value in loop.reductions:
             name, which = value.attr
             result = states[name, value.args]
-            joined = result if self._merges(name) else REDUCERS[name].merge(result, _over_block)
+            joined = result if self._merges(name) else REDUCERS[name].merge(result, over_block)
             scope.names[value] = self._row_value(scope, joined[which], value.free)
 
     def _row_value(self, scope: Scope, value: Expr, free: int) -> str:
@@ -271,7 +268,7 @@ class _NestPrinter:
 
         def over(reducer: str, value: Expr) -> Expr:
             if reducer != "sum" or value.number != 1:
-                return _over_block(reducer, value)
+                return over_block(reducer, value)
             if self.row.var not in body.masks:
                 return values.const(self.row.block, value.dtype)
             count = f"tl.minimum({body.size(self.row.var.extent)} - {start}, {self.row.block})"
@@ -287,7 +284,7 @@ class _NestPrinter:
         body.names[scan] = body.value(total)
         last = body.assign(f"{body.lanes(self.row)} == {self.row.block - 1}", "m")
         is_last = self._named(body, last, torch.bool, INNER)
-        result = _over_block(scan.attr, values.where(is_last, total, neutral(scan.attr, scan.dtype)))
+        result = over_block(scan.attr, values.where(is_last, total, neutral(scan.attr, scan.dtype)))
         body.compute([result])
         return result
 

@@ -26,6 +26,7 @@ class PrintedPlan(NamedTuple):
     warps: int
     condition: str  # under which it is right
     programs: str
+    tile_stages: int = 0  # of the loads that feed its products, if it has any
 
 
 class Variant(NamedTuple):
@@ -86,7 +87,8 @@ def _code(kernel: Kernel, plan: KernelPlan) -> PrintedPlan:
             counts = [f"(({text(a.var.extent)} + {a.block - 1}) // {a.block})" for a in nest.grid_axes]
             terms.append(" * ".join(counts + [str(nest.nest.parts)] * bool(nest.nest.parts)))
     programs = " + ".join(terms + [str(static)] * bool(static or not terms))
-    return PrintedPlan(emit(kernel, plan), plan.warps, " and ".join(limits) or "True", programs)
+    stages = plan.nests[0].stages if plan.nests[0].nest.has("dot") else 0
+    return PrintedPlan(emit(kernel, plan), plan.warps, " and ".join(limits) or "True", programs, stages)
 
 
 def _aligned_pointers(kernel: Kernel) -> list[str]:

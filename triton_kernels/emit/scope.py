@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Hashable, Iterable
 
 import torch
+from typing_extensions import Self
 
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.index import Atom, Div, Index, Indirect, Var
@@ -24,6 +25,11 @@ _TAKES_LITERALS = frozenset(("add", "sub", "mul", "eq", "ne", "lt", "le"))
 _APPROXIMATE = {"div": "{0} / {1}", "exp": "tl.exp({0})"}
 
 
+def over_block(reducer: str, value: Expr) -> Expr:
+    """Reduces the lanes at hand, as opposed to a whole row."""
+    return Expr("reduce", value.dtype, (value,), (reducer, 0, "block"))
+
+
 class Scope:
     """A block of code. A value spans the tile along the axes in its `free`, and has length 1 elsewhere."""
 
@@ -38,7 +44,7 @@ class Scope:
         self.approximate: frozenset[Expr] = frozenset()
         self.eviction: dict[Expr, str] = {}
 
-    def nested(self, header: str) -> Scope:
+    def nested(self, header: str) -> Self:
         """The block under `header`, whose names end with it."""
         self.line(header)
         inner = copy.copy(self)
@@ -114,7 +120,7 @@ class Scope:
                 order[value] = None
             elif value not in self.names and value not in order:
                 stack.append((value, True))
-                if through_reductions or value.op != "reduce":
+                if value.op != "dot" and (through_reductions or value.op != "reduce"):
                     stack += [(child, False) for child in reversed(value.children)]
         return list(order)
 

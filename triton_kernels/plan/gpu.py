@@ -17,6 +17,13 @@ class Gpu(NamedTuple):
     def is_amd(self) -> bool:
         return self.architecture.startswith("gfx")
 
+    @property
+    def shared_bytes(self) -> int:
+        """That one program may use."""
+        return {"sm_80": 163, "sm_90": 227, "sm_100": 227}.get(
+            self.architecture, 64 if self.is_amd else 99
+        ) << 10
+
 
 NAMED = {
     gpu.architecture: gpu

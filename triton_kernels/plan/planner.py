@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from compilebackend.passes.ir.kernels import Kernel
+from compilebackend.passes.ir.tiles import Tile
 from compilebackend.triton_kernels.plan.access import accesses
 from compilebackend.triton_kernels.plan.blocks import Choice, KernelPlan, NestPlan, Traversal
 from compilebackend.triton_kernels.plan.gpu import Gpu
@@ -10,6 +11,7 @@ from compilebackend.triton_kernels.plan.masks import without_needless_masks
 from compilebackend.triton_kernels.plan.pointwise import plan_pointwise
 from compilebackend.triton_kernels.plan.reductions import plan_reduction, reduces
 from compilebackend.triton_kernels.plan.shapes import Shape
+from compilebackend.triton_kernels.plan.tiles import plan_tile
 
 
 def _plan_nest(shape: Shape) -> NestPlan:
@@ -19,6 +21,9 @@ def _plan_nest(shape: Shape) -> NestPlan:
 
 
 def plan_kernel(kernel: Kernel, gpu: Gpu, choice: Choice = Choice()) -> KernelPlan:  # noqa: B008
+    if isinstance(kernel.nests[0], Tile):
+        tiled = plan_tile(kernel.nests[0], gpu, choice)
+        return KernelPlan((tiled,), tiled.threads // gpu.warp_size)
     shapes = [Shape(without_needless_masks(nest), gpu, choice) for nest in kernel.nests]
     plans = [_plan_nest(shape) for shape in shapes]
     # Wide rows cannot do with fewer threads. Otherwise the largest nest decides.

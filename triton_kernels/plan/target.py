@@ -30,7 +30,8 @@ INLINE_MATMUL_PRODUCTS = 1 << 21  # about a microsecond without tensor cores
 LARGE_ELEMENTS = 1 << 20  # a kernel of this size has to fill the GPU
 SERIAL_ELEMENTS = 1 << 15  # one program streams this many in about the time of another launch
 SPLIT_WAVES = 4  # programs per multiprocessor after a split: enough loads in flight to cover latency
-WIDE_BYTES, BLOCK_BYTES = 512 << 20, 128 << 20  # a block this large keeps the GPU busy for many launches
+WIDE_BYTES = 4 << 20  # writing a smaller product and reading it again takes no longer than the launches
+LOOP_BYTES, BLOCK_BYTES = 512 << 20, 128 << 20  # a block this large keeps the GPU busy for many launches
 MIN_CHUNK = 128  # elements: a chunk's result costs 8 bytes to write and read, which is then a few percent
 MAX_SORTED = 1024  # elements: a row is sorted in registers, by code that grows faster than the row
 GROUP_ROWS = 16  # the least for a group of partial sums, which cost 8 bytes a column
@@ -54,6 +55,7 @@ def _target(gpu: Gpu) -> Target:
         wide_bytes=WIDE_BYTES,
         block_bytes=BLOCK_BYTES,
         max_sorted=MAX_SORTED,
+        loop_bytes=LOOP_BYTES,
         launch_instructions=LAUNCH_INSTRUCTIONS,
     )
 

@@ -26,6 +26,7 @@ Launch = Callable[..., None]
 
 MAX_THREADS = 16  # beyond this, Triton's Python front end is the bottleneck
 MAX_REGISTERS = 128  # per thread: leaves room for 16 warps on a multiprocessor
+TENSOR_COLUMNS = 512  # of Blackwell's tensor memory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +70,21 @@ def _source(recipe: Recipe, variant: Variant) -> Any:
 
 
 def compile_variant(recipe: Recipe, variant: Variant) -> Any:
-    options: dict[str, Any] = {"num_warps": recipe.codes[variant.code].warps, "num_stages": 1}
+    code, gpu, source = recipe.codes[variant.code], recipe.gpu, _source(recipe, variant)
+    options: dict[str, Any] = {"num_warps": code.warps}
     options |= {"debug": recipe.checks, "sanitize_overflow": False, "enable_fp_fusion": recipe.contracts}
-    if not recipe.gpu.is_amd:
-        options |= {"enable_reflect_ftz": False, "maxnreg": MAX_REGISTERS}
-    return compile_for(_source(recipe, variant), recipe.gpu.architecture, recipe.gpu.warp_size, options)
+    if not gpu.is_amd:
+        options |= {"enable_reflect_ftz": False, "maxnreg": None if code.tile_stages else MAX_REGISTERS}
+    # A plan can only estimate what Triton will stage. Two warps multiply without tensor memory.
+    attempts = [{"num_stages": stages} for stages in range(code.tile_stages or 1, 0, -1)]
+    for attempt in [*attempts, {"num_stages": 1, "num_warps": 2}]:
+        compiled = compile_for(source, gpu.architecture, gpu.warp_size, options | attempt)
+        columns = getattr(compiled.metadata, "tmem_size", None) or 0
+        if not code.tile_stages or (
+            compiled.metadata.shared <= gpu.shared_bytes and columns <= TENSOR_COLUMNS
+        ):
+            break
+    return compiled
 
 
 def compile_all(recipes: Sequence[Recipe], device: int) -> list[GpuArtifact]:

@@ -33,7 +33,7 @@ def check_target(architecture: str) -> None:
 
 def plan_for(compiled: Compiled, architecture: str, gpu: torch.device) -> Compiled:
     """Nothing is built, so the result has no artifacts and no program."""
-    from compilebackend.triton_kernels.plan.target import target_for
+    from compilebackend.triton_kernels.products.target import target_for
 
     settings, region = compiled.settings, compiled.region
     has_gpu_work = any(step.device.type == "cuda" for step in compiled.kernels)

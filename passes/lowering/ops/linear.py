@@ -35,9 +35,7 @@ def is_small(cx: Builder, a: Array, b: Array) -> bool:
     batch, rows, columns, depth = map(sizes.hint, extents)
     # A symbolic size may turn out far larger than its hint, and a reduction is no match for the library then.
     static = all(isinstance(extent, int) for extent in extents)
-    if not static or cx.target.inlines_matmul(batch, rows, columns, depth, a.dtype.itemsize):
-        return static
-    return a.rank == 2 and cx.target.outruns_library(rows, columns, depth, a.dtype, is_by_depth(b))
+    return static and cx.target.inlines_matmul(batch, rows, columns, depth, a.dtype.itemsize)
 
 
 def is_by_depth(b: Array) -> bool:

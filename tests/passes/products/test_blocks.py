@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from compilebackend.passes.ir.blocks import Blocks
 from compilebackend.passes.ir.steps import Call
+from compilebackend.passes.ir.tiles import Tile
 from compilebackend.program import blocks
 from tests.checking import check
 
@@ -16,7 +17,19 @@ CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 def loops(compiled):
-    return [step for step in compiled.graph.steps if isinstance(getattr(step, "target", None), Blocks)]
+    """Over blocks: the host's on a CPU, and those within kernels on a GPU."""
+    calls = [step for step in compiled.graph.steps if isinstance(getattr(step, "target", None), Blocks)]
+    on_gpu = any(kernel.device.type == "cuda" for kernel in compiled.kernels)
+    return [k.nests[0] for k in compiled.kernels if isinstance(k.nests[0], Tile)] if on_gpu else calls
+
+
+def on_both(cases, quick=()):
+    """Triton takes seconds for each case."""
+    slow = lambda case: [] if case in quick else pytest.mark.long
+    on_gpu = [pytest.param("cuda", case, marks=slow(case)) for case in cases if case != "library"]
+    return pytest.mark.parametrize(
+        ("device", "case"), [("cpu", case) for case in cases] + on_gpu, indirect=["device"]
+    )
 
 
 def largest(compiled):
@@ -27,7 +40,7 @@ def largest(compiled):
 
 
 def skips(compiled):
-    return all(call.args[2] is not None for call in loops(compiled))
+    return all(each.visible if isinstance(each, Tile) else each.args[2] for each in loops(compiled))
 
 
 def offsets(q):
@@ -77,37 +90,39 @@ ATTENTIONS = {
 }
 
 
-def heads(length=LENGTH, grad=True):
-    return [torch.randn(shape, requires_grad=grad) for shape in [*[(2, 4, length, 8)] * 3, (4, 9)]]
+def heads(length=LENGTH, grad=True, device="cpu"):
+    return [
+        torch.randn(shape, requires_grad=grad, device=device) for shape in [*[(2, 4, length, 8)] * 3, (4, 9)]
+    ]
 
 
-@pytest.mark.parametrize("case", ATTENTIONS)
-def test_the_scores_never_reach_memory(case, monkeypatch):
+@on_both(ATTENTIONS, quick=["capped window"])
+def test_the_scores_never_reach_memory(device, case, monkeypatch):
     fn, hides = ATTENTIONS[case]
     if hides:
         monkeypatch.delattr(blocks, "every_block")
-    for compiled in check(fn, *heads(), **CLOSE):
+    for compiled in check(fn, *heads(device=device), **CLOSE):
         assert loops(compiled) and largest(compiled) < LENGTH * LENGTH * 4
         assert skips(compiled) == hides
 
 
-@pytest.mark.parametrize("case", ["alibi", "library"])
-def test_one_compile_serves_every_length(case):
+@on_both(["alibi", "library"])
+def test_one_compile_serves_every_length(device, case):
     fn = ATTENTIONS[case][0]
-    assert all(loops(each) for each in check(fn, *heads(), dynamic=True, **CLOSE))
+    assert all(loops(each) for each in check(fn, *heads(device=device), dynamic=True, **CLOSE))
     compiled = torch.compile(fn, backend="cb", dynamic=True)
     with torch.compiler.set_stance("fail_on_recompile"):
         for length in (5, 33, 200):
-            args = heads(length)
+            args = heads(length, device=device)
             got, want = (
                 (y, torch.autograd.grad(y.square().sum(), args[:3])) for y in (compiled(*args), fn(*args))
             )
             torch.testing.assert_close(got, want, atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("fill", [-math.inf, -1e9, LOWEST])
-def test_skipping_keeps_eagers_answer_for_any_operands(fill):
-    fn = lambda q, k, v, mask: (q @ k.mT * 0.35).masked_fill(mask, fill).softmax(-1) @ v
+@on_both([-math.inf, -1e9, LOWEST])
+def test_skipping_keeps_eagers_answer_for_any_operands(device, case):
+    fn = lambda q, k, v, mask: (q @ k.mT * 0.35).masked_fill(mask, case).softmax(-1) @ v
     compiled = torch.compile(fn, backend="cb")
     oddities = [
         (0, (0, 0, 0, 0), 1.0),
@@ -121,8 +136,8 @@ def test_skipping_keeps_eagers_answer_for_any_operands(fill):
         (4, (0, 0, 3, 1), math.inf),
     ]
     for position, place, value in oddities:
-        q, k, v, grad = torch.randn(4, 2, 2, LENGTH, 8).clone().unbind()
-        mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
+        q, k, v, grad = torch.randn(4, 2, 2, LENGTH, 8, device=device).clone().unbind()
+        mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool, device=device).triu(1)
         (q, k, v, mask, grad)[position][place] = value
         leaves = [x.clone().requires_grad_() for x in (q, k, v)]
         got, want = (
@@ -147,11 +162,11 @@ REDUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("case", REDUCTIONS)
+@on_both(REDUCTIONS, quick=["which", "late"])
 def test_a_reduction_over_a_product_never_stores_it(device, case):
     fn, *shapes = REDUCTIONS[case]
     (compiled,) = check(fn, *(torch.randn(shape, device=device) for shape in shapes), **CLOSE)
-    assert largest(compiled) < 20_000
+    assert loops(compiled) and largest(compiled) < 20_000
 
 
 LOSSES = {
@@ -162,7 +177,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("case", LOSSES)
+@on_both(LOSSES)
 def test_a_loss_never_holds_all_the_logits(device, case):
     fn = lambda x, w, b, *rest: LOSSES[case](F.linear(x, w, b).flatten(0, 1).float(), *rest)
     operands = [
@@ -170,7 +185,7 @@ def test_a_loss_never_holds_all_the_logits(device, case):
     ]
     labels, weights = torch.randint(5, (100,), device=device), torch.rand(300, device=device)
     for compiled in check(fn, *operands, labels, weights, **CLOSE):
-        assert largest(compiled) < 100 * 300
+        assert loops(compiled) and largest(compiled) < 100 * 300
 
 
 def test_scores_that_are_returned_are_stored_and_right():

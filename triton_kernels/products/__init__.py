@@ -1,0 +1,1 @@
+"""Turns products, and the chains of work around wide ones, into tiles."""
