@@ -70,10 +70,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         tokens, seconds = generate(model, compiled, prompt, cache, options.tokens)
         times[name].append(seconds)
         wrong |= {name} if tokens != eager[name][0] else set()
+    best = {name: 1e3 * min(seconds) for name, seconds in times.items()}
     for name in models:
         verdict = "OTHER TOKENS than eager's" if name in wrong else "eager's tokens"
-        print(f"{name:17} ms per token: eager {eager[name][1] * 1e3:6.1f}, cb {min(times[name]) * 1e3:6.1f}; {verdict}")
-    print(f"{options.form} is {min(times['float32']) / min(times[options.form]):.2f} times as fast as float32 in cb")
+        print(f"{name:17} ms per token: eager {eager[name][1] * 1e3:6.1f}, cb {best[name]:6.1f}; {verdict}")
+    print(f"in cb, {options.form} is {best['float32'] / best[options.form]:.2f} times as fast as float32")
     return int(bool(wrong))
 
 

@@ -31,7 +31,7 @@ from compilebackend.torch_private.per_call import version_of
 from compilebackend.torch_private.storages import version
 
 _NOT_FINITE = (
-    "Folding a norm or a scale into a frozen weight gives infinity or NaN, so its graph runs uncompiled. "
+    "Folding or transforming a frozen weight gives infinity or NaN, so its graph runs uncompiled. "
     "Turn `freeze` off for this model."
 )
 

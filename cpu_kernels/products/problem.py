@@ -20,7 +20,6 @@ MIN_CHANNELS = 8  # with fewer, a tap is too short a piece to copy
 MAX_TAPS = MAX_DEPTH // MIN_CHANNELS
 MIN_COLUMNS = 8  # with fewer, most of a tile is padding
 SLAB_ROWS = 48  # of `a`, packed together: whole cache lines and whole strips, whichever way `a` is stored
-NEAR_SLAB_ROWS = 12  # a slab that is computed row by row is this low, and stays in the first cache
 BLOCK_BYTES_PER_LANE = 32 << 10  # half the second cache, which grows with the vectors, holds a block of `b`
 # A short `a` that is read in place can be passed over often. Blocks are then this small, so that the next one
 # fits beside the current.
@@ -193,7 +192,13 @@ def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Block
     if not (results := batch * problem.rows * problem.columns):
         return Blocking(1, 0, 1, 1, 0, 1, 1, 0, 0, 0, 0)
     source, streams = problem.source, bool(problem.source.row_step or problem.source.channel_step)
-    channels = block_channels(problem.channels, problem.taps, tile, source.channel_grain)
+    channels = block_channels(
+        problem.channels,
+        problem.taps,
+        tile,
+        source.channel_grain,
+        MAX_DEPTH if problem.form & Form.COMPUTED_A else DEPTH,
+    )
     depth, panels = channels * problem.taps, ceil_div(problem.columns, tile.columns)
     is_plain = (
         itemsize == 4 and problem.a_channel == 1 and not problem.form & (Form.WINDOWS_A | Form.COMPUTED_A)
@@ -226,7 +231,7 @@ def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Block
     units, columns = batch * row_parts * column_parts, ceil_div(panels, column_parts) * tile.columns
     slab = ceil_div(SLAB_ROWS, source.row_grain) * source.row_grain
     if problem.form & Form.COMPUTED_A and source.row_grain == 1 and source.channel_step < source.row_step:
-        slab = NEAR_SLAB_ROWS
+        slab = tile.rows  # computed row by row, it can be low enough to stay in the first cache
     if streams:
         ahead = _source_ahead(source, tile, slab, channels, columns)
     else:
@@ -257,11 +262,11 @@ def _source_ahead(source: Source, tile: Tile, rows: int, channels: int, columns:
     return adjacent * length, pitch, min(step, 2 * LINE_BYTES)
 
 
-def block_channels(channels: int, taps: int, tile: Tile, together: int = 1) -> int:
+def block_channels(channels: int, taps: int, tile: Tile, together: int = 1, depth: int = DEPTH) -> int:
     """Even blocks of about the usual depth, in multiples of what one copy moves, as far as that fits."""
     grain = min(tile.columns, 1 << (MAX_DEPTH // taps).bit_length() - 1)
     grain = ceil_div(grain, together) * together
-    usual = max(DEPTH // taps // grain, 1) * grain
+    usual = max(depth // taps // grain, 1) * grain
     most = MAX_DEPTH // taps // grain * grain
     blocks = max(round(channels / usual), ceil_div(channels, most))
     return min(ceil_div(channels, blocks * grain) * grain, channels)

@@ -19,6 +19,7 @@ from compilebackend.cpu_kernels.products.problem import (
     Problem,
     Window,
 )
+from compilebackend.cpu_kernels.routes import winograd
 from compilebackend.cpu_kernels.routes.choice import has_routine
 from compilebackend.cpu_kernels.routes.matmul import dense, run, tile
 from compilebackend.passes.freezing.arrange import panels_of
@@ -143,7 +144,9 @@ def _by_groups(weight: Array, groups: int) -> Array:
 
 
 def _correlate(cx: Builder, x: Array, weight: Array, grid: Pair, geometry: Geometry) -> Array:
-    return _grouped(cx, x, _by_groups(weight, geometry.groups), grid, geometry, panels_of(cx, weight))
+    if (panels := panels_of(cx, weight)) and panels.rank == 4:
+        return winograd.correlate(cx, x, weight, panels, grid, geometry.padding)
+    return _grouped(cx, x, _by_groups(weight, geometry.groups), grid, geometry, panels)
 
 
 def _grouped(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -24,9 +26,11 @@ from compilebackend.cpu_kernels.routes.operands import Operand, worth_fusing
 from compilebackend.passes.freezing.arrange import panels_of
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
+from compilebackend.passes.ir.index import Index, axes
 from compilebackend.passes.ir.products import Matmul
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Strided
+from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.layouts import matrix, readable
 from compilebackend.passes.lowering.ops.linear import as_reduction, is_by_depth
@@ -78,6 +82,8 @@ def by_slabs(cx: Builder, a: Operand, b: Array) -> Array:
     for read in a.reads:
         cx.fix(read.buffer)
     slabs = prologue.over_slabs(a.value, a.shape, b.dtype if pairs else torch.float32, a.origins)
+    if order := slabs.order:
+        b = b.view(b.shape, lambda at: [*at[:-2], order(at[-2]), at[-1]])
     if pairs:
         right, dtype, depth = dense(cx, swapped(b)), torch.int32, sizes.floor_div(a.shape[-1], 2)
         of_b: Sequence[Size] = (1, depth)
@@ -123,16 +129,27 @@ def has_few_rows(a: Array) -> bool:
     return isinstance(rows := a.shape[-2], int) and rows < MIN_ROWS
 
 
+def _as_reduction(cx: Builder, a: Array, weight: Operand) -> Array:
+    """Each step takes all the codes of one byte."""
+    shape, depth = [*a.shape[:-1], weight.shape[-2]], axes(weight.shape)[-1]
+    codes = prologue.codes_per_byte(weight.value, depth)
+
+    def term(at: list[Index]) -> Expr:
+        *batch, row, column, step = at
+        channels = (step * codes + code for code in range(codes))
+        return functools.reduce(
+            operator.add, (a.at([*batch, row, k]) * weight.at([*batch, column, k]) for k in channels)
+        )
+
+    cx.sum([*shape, sizes.floor_div(depth.extent, codes)], [len(shape)], term)
+    stage = dataclasses.replace(cx.graph.steps.pop(), origins=(*weight.origins, cx.origin))
+    return cx.add(stage).reshape(shape)
+
+
 def _with_computed_operand(cx: Builder, a: Array, b: Array) -> Array | None:
     """The computed one becomes the routine's first, as (a b)' = b' a'."""
     if weight := worth_fusing(cx, swapped(b), a.shape[-2]):
-        if not has_few_rows(a):
-            return swapped(by_slabs(cx, weight, swapped(a)))
-        shape = [*a.shape[:-1], b.shape[-1]]
-        term = lambda at: a.at([*at[:-2], at[-1]]) * weight.at([*at[:-3], at[-2], at[-1]])
-        cx.sum([*shape, a.shape[-1]], [len(shape)], term)
-        stage = cx.graph.steps.pop()
-        return cx.add(dataclasses.replace(stage, origins=(*weight.origins, cx.origin))).reshape(shape)
+        return _as_reduction(cx, a, weight) if has_few_rows(a) else swapped(by_slabs(cx, weight, swapped(a)))
     if (first := worth_fusing(cx, a, b.shape[-1])) and sizes.hint(b.shape[-1]) >= MIN_ROWS:
         return by_slabs(cx, first, b)
     return None

@@ -16,9 +16,11 @@ from compilebackend.cpu_kernels.products.problem import (
     Tile,
     block_channels,
 )
+from compilebackend.cpu_kernels.routes import winograd
 from compilebackend.cpu_kernels.routes.choice import has_routine
 from compilebackend.passes.freezing.arrange import Panels
 from compilebackend.passes.freezing.layers import Layer, fake
+from compilebackend.passes.rewrites.editing import is_static
 
 
 def panels_for(layer: Layer) -> Panels | None:
@@ -33,5 +35,13 @@ def panels_for(layer: Layer) -> Panels | None:
     taps = math.prod(plane)
     if len(plane) != 2 or layer.node.args[8] != 1 or channels < MIN_CHANNELS or taps > MAX_TAPS:
         return None
+    moves: Any = layer.node.args[3:6:2]  # the steps and the dilation
+    if (
+        plane == [3, 3]
+        and {*moves[0], *moves[1]} == {1}
+        and is_static(result := fake(layer.node))
+        and winograd.pays(rows, result.shape[2:], channels, outputs)
+    ):
+        return Panels(tile.columns, channels, winograd=True)
     block = channels if taps == 1 else block_channels(channels, taps, tile)
     return None if channels % block else Panels(tile.columns, block)

@@ -22,6 +22,7 @@ class Panels(NamedTuple):
 
     outputs: int
     channels: int
+    winograd: bool = False  # then it is (plane, panel, channel, panel's output): see the CPU's route
 
 
 def _unpack(packed: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
@@ -42,6 +43,16 @@ def unpack(cx: Builder, packed: Array, shape: Sequence[int]) -> Array:
     return weight
 
 
+define("beside(Tensor weight, Tensor transformed) -> Tensor", lambda weight, _: weight.clone())
+
+
+@lowers("cb::beside")
+def beside(cx: Builder, weight: Array, transformed: Array) -> Array:
+    """The weight, for a route that reads it in another form too."""
+    cx.graph.packed[weight := cx.copy(weight)] = transformed
+    return weight
+
+
 def panels_of(cx: Builder, weight: Array) -> Array | None:
     return cx.graph.packed.get(weight)
 
@@ -50,7 +61,7 @@ def arrange_weights(graph: Graph, known: Container[Node], panels: Callable[[Laye
     for layer in layers(list(graph.nodes), known):
         (layer,) = layers([layer.node], known)  # its input may have been replaced
         if chosen := panels(layer):
-            _pack(layer, chosen)
+            (_transform if chosen.winograd else _pack)(layer, chosen)
         elif layer.is_linear:
             _pad(layer)
         else:
@@ -80,6 +91,25 @@ def _pack(layer: Layer, panels: Panels) -> None:
     order = layer.call(aten.permute.default, layer.call(aten.view.default, dense, blocks), [0, 2, 4, 3, 1])
     packed = layer.call(aten.clone.default, order, memory_format=torch.contiguous_format)
     layer.set(layer.call(torch.ops.cb.unpack.default, packed, shape), layer.bias)
+
+
+def _transform(layer: Layer, panels: Panels) -> None:
+    call, outputs = layer.call, layer.outputs
+    weight = call.cast(_padded(layer, layer.operand, -outputs % panels.outputs), torch.float64)
+    for dim in (2, 3):
+        first, middle, last = (call(aten.select.int, weight, dim, at) for at in range(3))
+        ends = call(aten.add.Tensor, first, last)
+        means = (
+            call(aten.mul.Tensor, call(op, ends, middle), 0.5) for op in (aten.add.Tensor, aten.sub.Tensor)
+        )
+        weight = call(aten.stack.default, [first, *means, last], dim)
+    blocks = call(
+        aten.reshape.default, call.cast(weight, torch.float32), [-1, panels.outputs, panels.channels, 16]
+    )
+    order = call(aten.permute.default, blocks, [3, 0, 2, 1])
+    packed = call(aten.clone.default, order, memory_format=torch.contiguous_format)
+    packed.meta["scaled"] = True  # sound only if it stays finite
+    layer.set(call(torch.ops.cb.beside.default, layer.operand, packed), layer.bias)
 
 
 def _pad(layer: Layer) -> None:

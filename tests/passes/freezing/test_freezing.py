@@ -69,6 +69,18 @@ def test_batch_norm_is_folded_and_no_weight_is_copied_in_a_call(device):
     assert device == "cuda" or calls(seen)[0].target.problem.form & Form.PACKED_B
 
 
+@pytest.mark.parametrize(("plane", "padding"), [((13, 10), 1), ((16, 15), (0, 2))])
+def test_winograd_is_as_exact_as_eager_and_keeps_its_infinities(plane, padding):
+    model, x = nn.Conv2d(72, 52, 3, padding=padding), torch.randn(2, 72, *plane).relu()
+    with pipeline.observing() as seen:
+        actual = (compiled := frozen(model))(x)
+    assert [call.target.name for call in calls(seen)] == ["cb_winograd"]
+    exact = copy.deepcopy(model).double()(x.double())
+    assert (actual - exact).norm() <= 2 * (model(x) - exact).norm()
+    x[0, 3, 5, 5], x[1, 0, -1, -1], x[1, 7, 0, 2] = torch.inf, -torch.inf, torch.nan
+    torch.testing.assert_close(compiled(x), model(x), equal_nan=True, **CLOSE)
+
+
 def test_only_scales_and_shifts_by_channel_are_folded():
     def fn(m, x):
         y = (F.conv2d(x, m.w) * m.scale - m.shift) / m.divisor
