@@ -7,13 +7,15 @@ from typing import Any
 
 from compilebackend.passes import diagnostics
 
-__all__ = ["benchmark", "explain", "graphed", "replace_inductor", "stats"]
+__all__ = ["benchmark", "explain", "graphed", "load_compiled", "replace_inductor", "stats"]
 
 # Imported on first use, so that a compile does not pay for the tools.
 _HOMES = {
     "benchmark": "compilebackend.tools.bench.api",
     "explain": "compilebackend.tools.explain.api",
     "graphed": "compilebackend.cudagraphs.eager.graphed",
+    "load_compiled": "compilebackend.frontend.shipping",
+    "load_graph": "compilebackend.frontend.shipping",
 }
 _COUNTERS = ("compiles", "kernels", "kernels_compiled", "aten_calls", "cache_hits", "captures", "replays")
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from compilebackend.frontend import hook, recovery
+from compilebackend.frontend import hook, packing, recovery
 from compilebackend.frontend.compilation import Compilation
 from compilebackend.frontend.current_gpu import spell_out_current_gpu
 from compilebackend.frontend.derivatives import allowing_higher_derivatives
@@ -20,7 +20,7 @@ from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.passes.rewrites.dynamo import data_attribute
 from compilebackend.passes.rewrites.order import rewrite_received
 from compilebackend.settings import Settings
-from compilebackend.torch_private import aot_autograd, dynamo
+from compilebackend.torch_private import dynamo
 from compilebackend.torch_private.tensors import is_zero_tensor
 
 
@@ -36,12 +36,14 @@ def backend(
         warn_once(
             tuple(ignored), f"ignoring Inductor's options that have no equivalent: {', '.join(ignored)}."
         )
-    if aot_autograd.is_serving_aot_compile():
-        raise NotImplementedError(
-            "cb does not support aot_compile. Its disk cache serves later processes instead."
-        )
     hook.instrument_backend(settings)
     dynamo.omit_profiler_marks()
+    if packing.is_wanted(graph):
+        return packing.packed(graph, inputs, settings, _in_its_modes)
+    return _in_its_modes(graph, inputs, settings)
+
+
+def _in_its_modes(graph: GraphModule, inputs: list[Any], settings: Settings) -> Callable[..., Any]:
     spell_out_current_gpu(graph)
     if rewrite_received(graph):
         with torch.no_grad():

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # The examples of the other pages are run beside the tests of their subjects.
 RUN_HERE = ["README", "getting-started", "settings", "debugging", "extending", "freezing", "derivatives"]
+RUN_HERE += ["shipping"]
 
 
 def blocks(page, language):

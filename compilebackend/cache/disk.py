@@ -13,6 +13,7 @@ from compilebackend.cache.fingerprint import giving_up
 from compilebackend.cache.folder import Folder
 from compilebackend.passes.diagnostics import log
 from compilebackend.settings import Settings
+from compilebackend.torch_private import precompile
 from compilebackend.torch_private.fakes import real_tensors
 
 
@@ -46,4 +47,4 @@ def open_disk(settings: Settings) -> Disk | None:
         why = "cb's source cannot be read, or has changed since this process imported it"
         log("cache", f"not used: {why}", settings.log)
         return None
-    return Disk(Folder.at(settings.cache_dir), version)
+    return Disk(dataclasses.replace(Folder.at(settings.cache_dir), artifacts=precompile), version)

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import importlib.util
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from compilebackend.cache import sources
 from compilebackend.settings import Settings
 from compilebackend.torch_private.flags import torch_flags
 
@@ -24,6 +28,18 @@ _PLACES = ("_DIR", "_HOME")  # where files are does not change the code
 def flags(settings: Settings) -> list[Any]:
     """These hold for a forward and its backward alike."""
     return [{k: v for k, v in vars(settings).items() if k not in _SETTINGS_WITHOUT_EFFECT}, torch_flags()]
+
+
+def described(settings: Settings, devices: Sequence[str]) -> dict[str, str]:
+    """All that a shipped program takes for granted, under the names that a warning gives."""
+    chosen, of_torch = flags(dataclasses.replace(settings, strict=False))
+    current = torch.cuda.current_device() if any(each.startswith("cuda") for each in devices) else None
+    return {
+        "the version of cb, torch or Python": str(sources.version()),
+        "the processor or GPU": repr([current, *(hardware(torch.device(each)) for each in devices)]),
+        "cb's settings": repr(chosen),
+        "torch's flags": hashlib.sha256(ascii([of_torch, variables()]).encode()).hexdigest(),
+    }
 
 
 def variables() -> list[tuple[str, str]]:

@@ -16,7 +16,7 @@ import tempfile
 import time
 import zlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from compilebackend.passes import diagnostics
 from compilebackend.passes.memo import ON_DISK
@@ -52,6 +52,7 @@ class Folder:
 
     path: Path
     limit: int = LIMIT_BYTES
+    artifacts: Any = None  # `torch_private.precompile`, which the command line would be slow to import
 
     @staticmethod
     def at(root: Path | None) -> Folder:
@@ -61,30 +62,28 @@ class Folder:
         return Folder(root.absolute() / _SUBFOLDER)
 
     def read(self, kind: str, key: str) -> bytes | None:
+        """Also from what `torch.compiler.load_cache_artifacts` has brought."""
         if self._is_exposed():
             return None
         path = self.path / f"{key}.{kind}"
-        try:
-            with open(path, "rb", opener=lambda name, _: os.open(name, _READ_FLAGS)) as file:
-                facts = os.fstat(file.fileno())  # of what was opened, which a rename cannot swap
-                if not stat.S_ISREG(facts.st_mode) or facts.st_size > self.limit or _exposure(facts):
-                    diagnostics.log("cache", f"ignored {path}: cb did not leave it so")
-                    return None
-                checksum, packed = file.read(_CHECKSUM_BYTES), file.read()
-        except OSError:
-            return None
-        if checksum != _checksum(path, packed):
-            diagnostics.log("cache", f"ignored {path}: it is damaged")
+        sealed = _sealed(path, path.name, self.limit)
+        for other in self.artifacts.loaded_artifacts(path.name) if self.artifacts and not sealed else ():
+            sealed = sealed or _sealed(other, path.name, self.limit)
+        if sealed is None:
             return None
         with contextlib.suppress(OSError):  # a read-only cache still hits
             os.utime(path)
-        return zlib.decompress(packed)
+        if self.artifacts:
+            self.artifacts.record_artifact(path.name, sealed)
+        return zlib.decompress(sealed[_CHECKSUM_BYTES:])
 
     def write(self, kind: str, key: str, content: bytes) -> None:
         path, packed = self.path / f"{key}.{kind}", zlib.compress(content, level=1)
+        checksum = _checksum(path.name, packed)
+        if self.artifacts:
+            self.artifacts.record_artifact(path.name, checksum + packed)
         if len(packed) > self.limit * TRIMMED_SHARE or self._is_exposed():
             return
-        checksum = _checksum(path, packed)
         try:
             os.makedirs(self.path.parent, mode=0o700, exist_ok=True)
             self.path.mkdir(mode=0o700, exist_ok=True)
@@ -161,9 +160,26 @@ def _exposure(facts: os.stat_result) -> str | None:
     return "may be written by other users" if facts.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
-def _checksum(path: Path, packed: bytes) -> bytes:
+def _sealed(path: Path, name: str, limit: int) -> bytes | None:
+    """The file's checksum and content, if it is whole and may be trusted as the entry of that name."""
+    try:
+        with open(path, "rb", opener=lambda name, _: os.open(name, _READ_FLAGS)) as file:
+            facts = os.fstat(file.fileno())  # of what was opened, which a rename cannot swap
+            if not stat.S_ISREG(facts.st_mode) or facts.st_size > limit or _exposure(facts):
+                diagnostics.log("cache", f"ignored {path}: cb did not leave it so")
+                return None
+            sealed = file.read()
+    except OSError:
+        return None
+    if sealed[:_CHECKSUM_BYTES] != _checksum(name, sealed[_CHECKSUM_BYTES:]):
+        diagnostics.log("cache", f"ignored {path}: it is damaged")
+        return None
+    return sealed
+
+
+def _checksum(name: str, packed: bytes) -> bytes:
     """It covers the name, so that one entry cannot pass for another."""
-    return hashlib.sha256(path.name.encode() + packed).digest()
+    return hashlib.sha256(name.encode() + packed).digest()
 
 
 def _replace(path: Path, content: bytes) -> None:

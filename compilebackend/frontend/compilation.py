@@ -15,15 +15,17 @@ from compilebackend import devices, pipeline
 from compilebackend.cache.disk import open_disk
 from compilebackend.frontend import direct, progress, recovery, streams
 from compilebackend.frontend.collector import full_collections_postponed
+from compilebackend.frontend.executable import Executable, for_aot_autograd
 from compilebackend.frontend.graph_cache import GraphCache
-from compilebackend.frontend.region_cache import Executable, compiled_or_found
+from compilebackend.frontend.packing import Packer
+from compilebackend.frontend.region_cache import compiled_or_found
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import report_internal_error, timed
 from compilebackend.passes.memo import Memo
 from compilebackend.passes.regions import Region, Role
 from compilebackend.passes.rewrites.order import rewrite_dynamo, rewrite_joint
 from compilebackend.passes.rewrites.tracing.expanded_targets import INTO_COPIES
-from compilebackend.program.program import Boxed, kept_once_captured
+from compilebackend.program.program import Boxed
 from compilebackend.settings import Settings
 from compilebackend.torch_private import aot_autograd
 
@@ -35,7 +37,7 @@ class Compilation:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.memo = settings, Memo(open_disk(settings))
-        self.cache: GraphCache | None = None  # until something rules an entry out
+        self.cache: GraphCache | Packer | None = None  # until something rules an entry out
         self.find_shortcut: Callable[[], direct.Shortcut | None] = lambda: None
         self.direct: tuple[Boxed, direct.Shortcut] | None = None
         self.facts: Any = None  # AOTAutograd's, on the inputs and results
@@ -46,9 +48,10 @@ class Compilation:
             if any(isinstance(each, (list, tuple, dict)) for each in inputs):
                 return aot_autograd.with_flat_inputs(graph, inputs, self._trace), ()
             rewrite_dynamo(graph)
-            if self._may_reuse():
-                self.cache = GraphCache.of(graph, inputs, context, self._load)
-            cache = self.cache
+            packer, cache = getattr(graph, "cb_cache", None), None
+            if not packer and self._may_reuse():
+                cache = GraphCache.of(graph, inputs, context, self._load)
+            self.cache = packer or cache
             self.find_shortcut = functools.partial(direct.find, graph, inputs, direct.modes_are_on())
             try:
                 with cache.serving(graph) if cache else contextlib.nullcontext():
@@ -100,7 +103,7 @@ class Compilation:
         # The graph's entry covers its regions, but for a forward whose backward may never run.
         covered = self.cache and self.cache.may_be_kept() and region.role is not Role.FORWARD
         executable = compiled_or_found(region, context, self._may_reuse() and not covered)
-        if context.warnings:  # a hit would not repeat them
+        if context.warnings and isinstance(self.cache, GraphCache):  # a hit would not repeat them
             self.cache = None
         if region.role is Role.INFERENCE:
             executable = dataclasses.replace(executable, shortcut=self.find_shortcut())
@@ -108,31 +111,21 @@ class Compilation:
         if region.role is Role.FORWARD:
             aot_autograd.announce_forward(executable.output_strides)
         if self.cache:
-            self.cache.offer(executable, call)
+            self.cache.offer(executable, call, region.module)
         return call
 
     def _uncompiled(self, role: Role, module: GraphModule) -> Boxed:
         self.cache = None
-        return _for_aot_autograd(role, recovery.as_aten_calls(module))
+        return for_aot_autograd(role, recovery.as_aten_calls(module))
 
     def _load(self, executable: Executable) -> Boxed:
-        with timed("load"):
-            call = executable.program.load()
-        if executable.program.owns_gpu_memory:
-            call = kept_once_captured(call)
+        call = executable.load()
         if executable.shortcut:
             self.direct = call, executable.shortcut
-        return _for_aot_autograd(executable.role, call)
+        return call
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[Context]:
         context = Context(self.settings, self.memo)
         with context.active(), progress.showing(context), full_collections_postponed():
             yield context
-
-
-def _for_aot_autograd(role: Role, call: Boxed) -> Boxed:
-    if role is Role.BACKWARD:
-        # No guard covers a backward's modes: Dynamo may still be on, and autocast would change dtypes.
-        call = torch.compiler.disable(direct.without_autocast(call))
-    return aot_autograd.boxed(call)

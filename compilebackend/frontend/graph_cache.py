@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from compilebackend.cache import environment
 from compilebackend.cache.fingerprint import Fingerprint, Uncacheable, giving_up, is_builtin, overloads_of
 from compilebackend.frontend.direct import has_plain_tensors
-from compilebackend.frontend.region_cache import Executable
+from compilebackend.frontend.executable import Executable
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import counters, log
 from compilebackend.program.program import Boxed
@@ -68,7 +68,7 @@ class GraphCache:
         """Known once AOTAutograd has traced it."""
         return bool(self._slots) and not self._obstacle()
 
-    def offer(self, executable: Executable, call: Boxed) -> None:
+    def offer(self, executable: Executable, call: Boxed, module: GraphModule) -> None:
         """The graph is kept once each of its regions has been offered, the forward first."""
         self._executables.append(executable)
         autograd_cache.mark_keepable(call)

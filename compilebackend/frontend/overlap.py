@@ -28,14 +28,18 @@ def guarding_overlaps(
     graph: Graph,
     inputs: Sequence[Any],
     written: Collection[int],
+    apart: bool = False,
 ) -> Callable[..., Any]:
-    """Calls whose inputs overlap otherwise than was compiled for go to `uncompiled`."""
+    """Calls whose inputs overlap otherwise than was compiled for go to `uncompiled`.
+
+    That is as `inputs` do, or with `apart` not at all.
+    """
     watched = [at for at, each in enumerate(inputs) if has_memory(each)]
     writes = [at in written for at in watched]
     if not any(writes) or len(watched) < 2:
         return compiled
     pick = operator.itemgetter(*watched)
-    merged = _merged(pick(inputs), writes)
+    merged = [] if apart else _merged(pick(inputs), writes)
     fakes = pick([node.meta.get("example_value") for node in graph.find_nodes(op="placeholder")])
     varying = [at for at, fake in enumerate(fakes) if not _is_static(fake)]
     first_extents = list(map(_extent, pick(inputs)))
@@ -51,8 +55,8 @@ def guarding_overlaps(
         for at in varying:
             extents[at] = _extent(tensors[at])
         ends = list(map(operator.add, starts, extents))
-        apart = all(map(operator.le, sorted(ends), sorted(starts)[1:]))
-        if (apart and not merged) or _is_as_compiled(tensors, starts, ends, writes, merged):
+        disjoint = all(map(operator.le, sorted(ends), sorted(starts)[1:]))
+        if (disjoint and not merged) or _is_as_compiled(tensors, starts, ends, writes, merged):
             harmless = None if merged or varying else starts
             return compiled(*args)
         warn_once(

@@ -6,30 +6,18 @@ a custom operator's backward for one, is in the ATen graph and so in the key.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 from compilebackend import pipeline
 from compilebackend.cache import environment
 from compilebackend.cache.fingerprint import Fingerprint, giving_up
-from compilebackend.frontend.direct import Shortcut
+from compilebackend.frontend.executable import Executable
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import counters, log
 from compilebackend.passes.ir.steps import Strided
 from compilebackend.passes.regions import Region, Role
-from compilebackend.program.program import Program
 from compilebackend.settings import Settings
 from compilebackend.torch_private.dynamo import size_guards
-
-
-@dataclasses.dataclass(frozen=True)
-class Executable:
-    """All that is left of a region once it is compiled."""
-
-    role: Role
-    program: Program
-    output_strides: tuple[tuple[int, ...] | None, ...]  # of a forward, where they are static
-    shortcut: Shortcut | None = None  # None: it needs AOTAutograd's wrappers
 
 
 def compiled_or_found(region: Region, context: Context, cached: bool) -> Executable:

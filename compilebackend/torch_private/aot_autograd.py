@@ -39,10 +39,6 @@ def compiling_backwards_at_once() -> Any:
     return config.patch(force_non_lazy_backward_lowering=True)
 
 
-def is_serving_aot_compile() -> bool:
-    return config.bundled_autograd_cache and config.strict_autograd_cache
-
-
 def facts() -> Any:
     """On the inputs and results of the forward that is being compiled, or None."""
     return context.fw_metadata if (context := TracingContext.try_get()) else None

@@ -15,7 +15,7 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 
 # The fields of an entry that a hit does not need.
-_UNUSED = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str", "sanitized_aot_config")
+_UNUSED = ("aot_joint_graph_str", "aot_forward_graph_str", "aot_backward_graph_str")
 
 
 class _Key(str):

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +69,10 @@ def _keywords_for(backend: Function, compiler: Any) -> dict[str, Any] | None:
             keywords, compiler = {**compiler.kwargs, **keywords}, compiler.compiler_fn
         elif isinstance(compiler, functools.partial):
             keywords, compiler = {**compiler.keywords, **keywords}, compiler.func
+        elif getattr(compiler, "__name__", "") == "fullgraph_compiler":  # `aot_compile` calls ours later
+            frames = (frame for frame, _ in traceback.walk_stack(None))
+            callers = (frame for frame in frames if frame.f_code.co_name == "aot_compile_fullgraph")
+            compiler = next((frame.f_locals["backend"] for frame in callers), None)
         elif inspect.ismethod(compiler):  # DDPOptimizer.compile_fn
             compiler = getattr(compiler.__self__, "backend_compile_fn", None)
         else:

@@ -65,7 +65,7 @@ def test_a_compiled_module_holds_its_original():
 def test_every_setting_that_is_read_or_patched_exists():
     for path in flags._FLAGS:
         operator.attrgetter(path)(torch)
-    assert flags.tracing_state() and not aot_autograd.is_serving_aot_compile()
+    assert flags.tracing_state()
     with dynamo.configured(recompile_limit=1), dynamo.inductor_configured({"freezing": True}):
         assert aot_autograd.compiling_backwards_at_once()
 

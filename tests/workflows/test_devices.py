@@ -111,9 +111,3 @@ def test_jagged_tensors(seen):
     actual, expected = torch.compile(fn, backend="cb")(x), fn(x)
     assert_close(actual, expected)
     assert_close(*(torch.autograd.grad(each.sum(), x)[0].values() for each in (actual, expected)))
-
-
-@torch._dynamo.config.patch(enable_aot_compile=True)
-def test_aot_compile_is_an_error_that_says_so():
-    with pytest.raises(NotImplementedError, match="does not support aot_compile"):
-        torch.compile(lambda x: x + 1, backend="cb", fullgraph=True).aot_compile(((torch.ones(3),), {}))

@@ -44,11 +44,15 @@ def _may_save_or_write(node: Node) -> bool:
     return node.target not in _ASSIGNMENTS and (fake.requires_grad or _is_written(node))
 
 
+def hidden_writes(graph: Graph) -> list[int]:
+    """The positions of the inputs that are written only through `.data`."""
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    return [at for at, node in inputs if any(map(_is_written_data, node.users)) and not _is_written(node)]
+
+
 def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """A write through `.data` advances no version counter, so an earlier backward does not object to it."""
-    inputs = enumerate(graph.find_nodes(op="placeholder"))
-    hidden = [at for at, node in inputs if any(map(_is_written_data, node.users)) and not _is_written(node)]
-    if not hidden:
+    if not (hidden := hidden_writes(graph)):
         return compiled
 
     def call(*args: Any) -> Any:
