@@ -81,6 +81,8 @@ def test_a_training_step_runs_as_it_was_built(ship, device):
             agree(loaded, layer, torch.randn_like(x).requires_grad_(), w)
     with pytest.raises(RuntimeError, match="GuardManager check failed"):
         loaded(x[:2], w)
+    with pytest.raises(RuntimeError, match="double backward"):
+        torch.autograd.grad(loaded(x, w).sum(), x, create_graph=True)[0].sum().backward()
 
 
 def mutation(x):
@@ -258,6 +260,7 @@ def test_a_new_process_runs_a_file_without_the_compiler(tmp_path):
     x = torch.ones(4, 4)
     aot(layer, x, x + 1).save_compiled_function(str(tmp_path / "model"))
     script = f"""if True:
+        import tests.conftest  # the same devices
         import sys, torch, torch.nn.functional as F
         torch.set_num_threads({torch.get_num_threads()})
         loaded = torch.compiler.load_compiled_function(open({str(tmp_path / "model")!r}, "rb"))
