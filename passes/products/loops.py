@@ -189,6 +189,10 @@ class _Body:
         stage = moved(self._with_matrices(whole), loops, Rewriter(mapping))
         stage = stage.rewritten(Rewriter(visit=self._redirected))
         stage = dataclasses.replace(stage, inner=tuple(var for var in stage.inner if var.extent != 1))
+        if (
+            whole.inner and not stage.inner and stage.value.op == "reduce"
+        ):  # a block has only one of its terms
+            stage = dataclasses.replace(stage, value=stage.value.args[0])
         wide = values.compute_dtype(whole.buffer.dtype)
         if stage.scatters:
             sums = self.output(

@@ -224,3 +224,11 @@ def test_the_backward_finds_the_logits_that_the_forward_did_in_half_precision():
     w[0] = 3.5625  # its logits lie half way between two numbers, and far above the others
     operands = (each.bfloat16().requires_grad_() for each in (x, w, torch.full((64,), 0.03)))
     assert any(map(loops, check(fn, *operands, torch.ones(258, dtype=torch.int64), atol=0.01, rtol=0.02)))
+
+
+def test_a_sum_over_the_batch_in_blocks_of_one_matrix():
+    def fn(q, k, *_):
+        weights = (q @ k.mT).sigmoid()
+        return weights.sum(-1), weights.sum((0, 1))
+
+    assert loops(check(fn, *heads(128, grad=False), **CLOSE)[0])
