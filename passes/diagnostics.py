@@ -18,6 +18,7 @@ IMPORTED_AT = time.time()  # a source file edited later may not be the code that
 # These belong to the process, as `stats()` and "once" do. What belongs to a compile is in its context.
 counters: Counter[str] = Counter()
 skip_reasons: Counter[str] = Counter()  # why CUDA graphs were not used
+seconds: Counter[str] = Counter()  # in each stage, without the stages inside it
 _warned: set[object] = set()
 _warned_lock = threading.Lock()
 _notes: list[list[str]] = []
@@ -45,10 +46,12 @@ def log(topic: str, message: str, topics: frozenset[str] | None = None) -> None:
 def timed(stage: str) -> Iterator[None]:
     start, stages = time.perf_counter(), current().stages
     stages.append(stage)
+    counted = seconds.total()
     try:
         yield
     finally:
         stages.remove(stage)
+    seconds[stage] += time.perf_counter() - start - (seconds.total() - counted)  # type: ignore[assignment]
     log("time", f"{stage}: {time.perf_counter() - start:.3f} s")
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import demo, gpu_machine, leaks, products
+from benchmarks import demo, derivatives, gpu_machine, leaks, products
 from benchmarks.suites import SUITES
 from compilebackend.tools import cli
 from compilebackend.tools.bench.accuracy import Judge
@@ -104,3 +104,10 @@ def test_the_report_counts_both_compilers_by_one_rule(simulator, tmp_path):
     assert [(found[name]["bytes"], found[name]["peak_bytes"]) for name in ("cb", "inductor")] == [
         (least, least)
     ] * 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("problem", [derivatives.critic, derivatives.physics])
+def test_a_loss_with_derivatives_trains_as_in_eager(problem):
+    found = derivatives.train(lambda: problem(4, 4), 50, float)
+    assert all(difference < derivatives.MIN_TOLERANCE for _, difference in found)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 import os
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from compilebackend.cache.folder import Folder
 from compilebackend.settings import read_settings
+from compilebackend.tools.running import inductor_replaced, run_as_main
 from compilebackend.tools.text import amount
 
 if TYPE_CHECKING:
@@ -51,6 +53,9 @@ def _parser(suites: Suites | None = None) -> argparse.ArgumentParser:
     explain.add_argument("--target", metavar="GPU", help="show the code for this GPU, such as sm_90")
     explain.add_argument("--html", type=Path, metavar="PATH", help="write a page instead of the text")
     explain.add_argument("--json", type=Path, metavar="PATH", help="write JSON instead of the text")
+    whole = "print the whole report, and not one screen; the default unless on a terminal"
+    explain.add_argument("--full", action=argparse.BooleanOptionalAction, help=whole)
+    explain.add_argument("--replace-inductor", action="store_true", help="run the script as `cb run` does")
     explain.add_argument("script", type=Path, help='it calls torch.compile(..., backend="cb")')
     explain.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     explain.set_defaults(run=_explain)
@@ -105,8 +110,6 @@ def _run(args: argparse.Namespace) -> int:
     read_settings()
     if not args.module and not os.path.exists(args.script):
         raise ValueError(f"there is no script {args.script}")
-    from compilebackend.tools.running import inductor_replaced, run_as_main
-
     with inductor_replaced():
         return run_as_main(args.script, args.arguments, args.module)
 
@@ -120,12 +123,16 @@ def _explain(args: argparse.Namespace) -> int:
         raise ValueError(f"the report would overwrite the script {args.script}")
     from compilebackend.tools.explain.script import explain_script
 
-    report, status = explain_script(args.script.absolute(), args.arguments, args.target)
+    with inductor_replaced() if args.replace_inductor else contextlib.nullcontext():
+        report, status = explain_script(args.script.absolute(), args.arguments, args.target)
     if page:
         report.save_html(page)
     if data:
         data.write_text(json.dumps(report.to_dict(), indent=1) + "\n")
-    print(f"{report.title}: {report.summary}" if page or data else report)
+    full = not (page or data or sys.stdout.isatty()) if args.full is None else args.full
+    print(report if full else report.overview)
+    if not (full or page or data):
+        print("For each kernel and its code, add --full or --html PATH.")
     if not report.graphs and not status:
         question = 'Does the script call what it compiles with backend="cb", and in its own process?'
         print(f"cb explain: cb compiled nothing. {question}", file=sys.stderr)

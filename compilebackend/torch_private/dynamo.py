@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
 
 from torch._dynamo import callback_handler, config, exc, guards, source, symbolic_convert, utils
 from torch._guards import TracingContext
@@ -18,6 +18,30 @@ resumed_breaks = utils.graph_break_reasons  # a list, which `torch.compiler.rese
 def abandoned_frames() -> Counter[str]:
     """By reason. Dynamo only counts the breaks that make it give up a frame."""
     return Counter(utils.counters["unimplemented"])
+
+
+class Frame(NamedTuple):
+    function: str
+    file: str
+    line: int
+    failed_guard: str  # empty for a first compile
+    seconds: float  # the backend's apart
+
+
+@contextlib.contextmanager
+def noting_frames() -> Iterator[list[Frame]]:
+    """By the end, it holds each frame that was compiled meanwhile. Dynamo itself keeps only the last few."""
+    frames: list[Frame] = []
+    earlier, utils._compilation_metrics = utils._compilation_metrics, deque()
+    try:
+        yield frames
+    finally:
+        noted, utils._compilation_metrics = utils._compilation_metrics, earlier
+        earlier.extend(noted)
+    for each in (each for each in noted if each.co_name):
+        seconds = max((each.entire_frame_compile_time_s or 0) - (each.backend_compile_time_s or 0), 0)
+        place = each.co_name, each.co_filename, each.co_firstlineno
+        frames.append(Frame(*place, each.recompile_reason or "", seconds))
 
 
 def before_compile(function: Any) -> Any:

@@ -103,3 +103,7 @@ def starts_collective(target: Any) -> bool:
     """It goes on reading its operands and writing its results until `wait_tensor`."""
     namespace = getattr(target, "namespace", "")
     return namespace.startswith(("_c10d_functional", "_dtensor")) and not name_of(target).startswith("wait")
+
+
+def is_wait(target: Any) -> bool:
+    return getattr(target, "namespace", "") == "_c10d_functional" and name_of(target).startswith("wait")

@@ -13,6 +13,7 @@ from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.steps import Call, Graph
 from compilebackend.passes.libraries.cublas import has_library_epilogues, with_library_epilogue
 from compilebackend.passes.libraries.routines import Absorbing
+from compilebackend.passes.rewrites.editing import is_wait
 from compilebackend.passes.schedule.dependencies import Node, dependencies, prepare_merge
 from compilebackend.passes.schedule.legality import Refused
 
@@ -78,6 +79,8 @@ def _attach(producer: Node, node: Node, uses: _Uses, moved: Renaming) -> bool:
     result = call.produces[0]
     if (index := _whole_read(nest, result)) is None:
         return False
+    if _awaited(node) - _awaited(producer):  # the product can run while that collective does
+        return False
     try:
         commit = prepare_merge(producer, node)
     except Refused:
@@ -98,6 +101,10 @@ def _attach(producer: Node, node: Node, uses: _Uses, moved: Renaming) -> bool:
     for buffer in merged.writes:
         producer.follow(uses.readers[buffer.memory])
     return True
+
+
+def _awaited(node: Node) -> set[Node]:
+    return {each for each in node.before if isinstance(each.step, Call) and is_wait(each.step.target)}
 
 
 def _is_elementwise(nest: Nest) -> bool:

@@ -6,6 +6,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.steps import Graph, Stage
 from compilebackend.passes.libraries.tiled import tiles_as_kernels
+from compilebackend.passes.schedule.collectives import overlap_collectives
 from compilebackend.passes.schedule.epilogues import attach_epilogues
 from compilebackend.passes.schedule.flatten import to_nests
 from compilebackend.passes.schedule.fuse import RefusedFusion, fuse
@@ -26,6 +27,7 @@ def schedule(graph: Graph[Stage], targets: Targets) -> tuple[Graph[Kernel], list
     nests = to_nests(share_repeated(prune(graph)))
     nests, refusals = fuse(nests, targets)
     nests = split_reductions(attach_epilogues(nests), targets)
+    nests = overlap_collectives(nests)
     for step in nests.steps:
         if isinstance(step, Nest):
             verify(step)

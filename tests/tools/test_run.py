@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -59,3 +60,31 @@ def test_an_unchanged_trainer_trains_through_cb_with_eagers_losses(library, tmp_
     eager, compiled = json.loads((tmp_path / "losses.json").read_text())
     assert len(set(eager)) == 4 and compiled == pytest.approx(eager, rel=1e-4)
     assert done.stderr.count("[cb time] build") >= 2
+
+
+RECOMPILING = """
+import torch
+
+@torch.compile
+def step(x, power):
+    y = torch.fft.rfft(x).real ** power
+    return y if y.sum() > 0 else y.sin()
+
+for rows, power in [(2, 2), (3, 2), (3, 2.5)]:
+    step(torch.ones(rows, 4), power)
+"""
+
+
+def test_explain_opens_with_one_screen_of_causes_and_remedies(tmp_path, capsys):
+    (script := tmp_path / "job.py").write_text(RECOMPILING)
+    assert cli.main(["explain", "--no-full", "--replace-inductor", str(script)]) == 0
+    text = capsys.readouterr().out
+    for wanted in (
+        r"Recompiles:\n  step \(job.py:4\): tensor 'x' size mismatch at index 0. expected 2, actual 3",
+        r"Graph breaks:\n  job.py:7: Data-dependent branching",
+        r"Unfused:\n  3 x job.py:6: aten._fft_r2c",
+        r"Compiling took .*: Dynamo .*, building kernels",
+        r"What to change:\n  Sizes vary.*\n  Pass a number.*\n  Replace a branch",
+    ):
+        assert re.search(wanted, text), text
+    assert len(text.splitlines()) <= 24

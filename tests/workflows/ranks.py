@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from compilebackend import pipeline
+from compilebackend.passes.rewrites.editing import is_wait
 from tests.workflows.models import WIDTH, Block
 
 LATE_SECONDS = 0.3  # rank 1 holds back, so that rank 0's collectives are in flight while it computes
@@ -153,6 +154,36 @@ def collectives_keep_their_order_on_a_rank_with_no_rows():
     matches_eager_when_late(fn, rows(3 * dist.get_rank()))
 
 
+def collectives_overlap_with_work_forward_and_backward():
+    """Each layer gathers its weight just before it is used, and the backward scatters each gradient."""
+    gathering = getattr(collectives, "all_gather_single_autograd", collectives.all_gather_tensor_autograd)
+    gather = lambda shard: gathering(shard, 0, dist.group.WORLD)
+
+    def fn(x, shards):
+        for shard in shards:
+            x = (x @ gather(shard * 2)).tanh()
+        return x.square().sum()
+
+    torch.manual_seed(dist.get_rank())
+    shards = [(torch.randn(128 // dist.get_world_size(), 128) / 30).requires_grad_() for _ in range(3)]
+    x = torch.randn(64, 128)
+    expected = torch.autograd.grad(fn(x, shards), shards)
+    time.sleep(LATE_SECONDS * dist.get_rank())
+    with pipeline.observing() as seen:
+        actual = torch.autograd.grad(torch.compile(fn, backend="cb", fullgraph=True)(x, shards), shards)
+    assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert [max(products_in_flight(each)) > 0 for each in seen] == [True, True]
+
+
+def products_in_flight(compiled):
+    """For each collective, the matrix products between its start and its wait."""
+    steps = compiled.graph.steps
+    for at, wait in enumerate(steps):
+        if is_wait(getattr(wait, "target", None)):
+            start = next(n for n, step in enumerate(steps) if wait.reads[0] in getattr(step, "produces", ()))
+            yield sum(step.origins[0].operator == "aten.mm.default" for step in steps[start:at])
+
+
 SCENARIOS = [
     ddp,
     ddp_with_an_empty_batch,
@@ -161,6 +192,7 @@ SCENARIOS = [
     work_while_collectives_are_in_flight,
     an_operand_changes_after_its_collective_starts,
     in_place_collectives,
+    collectives_overlap_with_work_forward_and_backward,
     collectives_keep_their_order_on_a_rank_with_no_rows,
 ]
 

@@ -13,6 +13,7 @@ import torch
 if not torch.distributed.is_available():
     pytest.skip("needs torch.distributed", allow_module_level=True)
 
+from compilebackend.passes.schedule import collectives as scheduling
 from tests.checking import check
 from tests.workflows import ranks
 
@@ -31,6 +32,35 @@ def group(monkeypatch):
 def test_ddp_cuts_the_graph_into_buckets(group, seen):
     ranks.ddp()
     assert sum(each.region.role.value == "backward" for each in seen) > 1
+
+
+def test_collectives_overlap_with_work(group):
+    ranks.collectives_overlap_with_work_forward_and_backward()
+
+
+@pytest.mark.parametrize(("room", "ahead"), [(1 << 20, 6), (1 << 16, 2)])
+def test_collectives_start_in_order_and_only_as_far_ahead_as_memory_allows(group, monkeypatch, room, ahead):
+    def fn(x, *weights):
+        for weight in weights:
+            x = x @ collectives.wait_tensor(collectives.all_gather_into_tensor(weight, 1, group))
+        return x.softmax(1)
+
+    monkeypatch.setattr(scheduling, "EXTRA_BYTES", 2 * room)
+    monkeypatch.setattr(scheduling, "EXTRA_SHARE", 0)
+    given = torch.randn(7, 128, 128).div(12).unbind()
+    (compiled,) = check(fn, *given, fallbacks=["all_gather_into_tensor", "wait_tensor"], rtol=1e-4, atol=1e-4)
+    starts = [each for each in compiled.fallbacks if "gather" in each.origin.operator]
+    positions = [compiled.graph.inputs.index(each.reads[0]) for each in starts]
+    assert len(positions) == 6 and positions == sorted(positions)
+    assert compiled.fallbacks.index(next(each for each in compiled.fallbacks if each not in starts)) == ahead
+
+
+def test_a_product_is_not_held_back_by_the_sum_that_follows_it(group):
+    fn = lambda x: collectives.wait_tensor(collectives.all_reduce(x.sin(), "sum", group)) + x @ x
+    (compiled,) = check(
+        fn, torch.randn(96, 96), fallbacks=["all_reduce", "wait_tensor"], rtol=1e-4, atol=1e-4
+    )
+    assert list(ranks.products_in_flight(compiled)) == [1]
 
 
 UPDATES = {

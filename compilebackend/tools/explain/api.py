@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +16,7 @@ from compilebackend.passes import diagnostics
 from compilebackend.passes.propagation.findings import findings
 from compilebackend.tools.explain import retarget
 from compilebackend.tools.explain.describe import describe_graph
-from compilebackend.tools.explain.facts import Fake, GraphBreak
+from compilebackend.tools.explain.facts import Fake, GraphBreak, Recompile
 from compilebackend.tools.explain.report import Report
 from compilebackend.torch_private import aot_autograd, dynamo
 
@@ -62,22 +64,37 @@ def watching(report: Report) -> Iterator[None]:
     listed = {id(each): each for each in dynamo.resumed_breaks}
     earlier, given_up = len(listed), dynamo.abandoned_frames()
     collect = lambda: listed.update((id(each), each) for each in dynamo.resumed_breaks)
-    # After each compile, since a reset would empty Dynamo's list.
-    with pipeline.observing(after_each=collect) as compiled, diagnostics.noting_warnings() as warnings:
+    before = diagnostics.seconds.copy()
+    with (
+        pipeline.observing(after_each=collect) as compiled,  # since a reset would empty Dynamo's list
+        diagnostics.noting_warnings() as warnings,
+        dynamo.noting_frames() as frames,
+    ):
         yield
+    report.seconds.update(diagnostics.seconds - before, dynamo=sum(each.seconds for each in frames))
+    report.recompiles.extend(_recompile(each) for each in frames if each.failed_guard)
     collect()
     breaks = [_located(each) for each in list(listed.values())[earlier:]]
-    breaks += [GraphBreak(_summary(text), "") for text in dynamo.abandoned_frames() - given_up]
+    located = tuple(each.reason for each in breaks)
+    unlocated = map(_summary, dynamo.abandoned_frames() - given_up)
+    breaks += [GraphBreak(text, "") for text in unlocated if not text.startswith(located)]
     report.graph_breaks.extend(dict.fromkeys(breaks))
     report.fakes.extend(Fake(each.operator, each.description, each.snippet) for each in findings)
     report.warnings.extend(text for text in warnings if text not in map(str, findings))
     report.graphs.extend(describe_graph(each, report.target) for each in compiled)
 
 
+def _recompile(frame: dynamo.Frame) -> Recompile:
+    """Without the number of the compile that owns the guard, and without Dynamo's notes on it."""
+    guard = re.sub(r"^[\d/!]+: |\s+#.*|\s*\(HINT.*", "", frame.failed_guard.strip().partition("\n")[0])
+    return Recompile(frame.function, f"{os.path.basename(frame.file)}:{frame.line}", guard)
+
+
 def _located(found: Any) -> GraphBreak:
     frames = [frame for frame in found.user_stack if not frame.filename.startswith(torch.__path__[0])]
     lines = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in frames or found.user_stack]
-    return GraphBreak(_summary(found.reason), "".join(lines[-1:]))
+    reason = "Data-dependent branching" if found.reason.startswith("generic_jump") else found.reason
+    return GraphBreak(_summary(reason), "".join(lines[-1:]))
 
 
 def _summary(message: str) -> str:

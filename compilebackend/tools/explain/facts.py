@@ -86,6 +86,13 @@ class GraphBreak:
 
 
 @dataclasses.dataclass(frozen=True)
+class Recompile:
+    function: str
+    line: str
+    guard: str  # that failed, of the code that was last used
+
+
+@dataclasses.dataclass(frozen=True)
 class Fake:
     """A custom operator whose fake kernel was inferred or repaired."""
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import jinja2
 
 from compilebackend.tools.explain import picture
-from compilebackend.tools.explain.facts import Fake, GraphBreak, GraphFacts, StepFacts, totals_text
+from compilebackend.tools.explain.facts import Fake, GraphBreak, GraphFacts, Recompile, StepFacts, totals_text
+from compilebackend.tools.explain.overview import overview
 from compilebackend.tools.text import amount, counted
 
 MAX_POSITIONS = 4  # listed for a step that repeats
@@ -34,6 +35,8 @@ class Report:
     target: str | None
     graphs: list[GraphFacts] = dataclasses.field(default_factory=list)
     graph_breaks: list[GraphBreak] = dataclasses.field(default_factory=list)
+    recompiles: list[Recompile] = dataclasses.field(default_factory=list)
+    seconds: dict[str, float] = dataclasses.field(default_factory=dict)  # of compiling, by stage
     fakes: list[Fake] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
 
@@ -57,11 +60,20 @@ class Report:
         counts = f"{counted(len(self.graphs), 'graph')}, {counted(len(self.graph_breaks), 'graph break')}"
         return f"{counts}; {totals_text([step for graph in self.graphs for step in graph.steps])}"
 
+    @property
+    def overview(self) -> str:
+        """One screen."""
+        steps = [step for graph in self.graphs for step in graph.steps]
+        lines = overview(self.recompiles, self.graph_breaks, steps, self.seconds)
+        warned = [f"{counted(len(self.warnings), 'warning')}, in the whole report"] * bool(self.warnings)
+        return _printable("\n".join([f"{self.title}: {self.summary}", *lines, *warned]))
+
     def __repr__(self) -> str:
         return f"<Report on {self.title}: {self.summary}>"
 
     def sections(self) -> list[tuple[str, list[Entry], GraphFacts | None]]:
         notes = {
+            "Recompiles": [Entry(each.guard, [f"{each.function} ({each.line})"]) for each in self.recompiles],
             "Graph breaks": [Entry(each.reason, [each.line]) for each in self.graph_breaks],
             "Fake kernels": [Entry(f"{f.operator} {f.description}", [f.snippet]) for f in self.fakes],
             "Warnings": [Entry(text) for text in self.warnings],
@@ -72,7 +84,7 @@ class Report:
         ]
 
     def __str__(self) -> str:
-        parts = [f"{self.title}: {self.summary}"]
+        parts = [self.overview]
         for title, entries, _ in self.sections():
             parts.append(f"\n{title}")
             for head, details, step, _ in entries:
@@ -82,8 +94,12 @@ class Report:
         for step in kernels.values():
             code = step.code if step.binary else step.loops  # LLVM IR takes hundreds of lines to say the same
             parts += [f"\nCode of {step.name}", indent(code.rstrip(), "  ")]
-        # The user's text may hold escape sequences, which a terminal would obey.
-        return "".join(c if c.isprintable() or c == "\n" else " " for c in "\n".join(parts))
+        return _printable("\n".join(parts))
+
+
+def _printable(text: str) -> str:
+    """The user's text may hold escape sequences, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in text)
 
 
 def _entries(graph: GraphFacts) -> Iterator[Entry]:
