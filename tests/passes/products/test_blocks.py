@@ -227,8 +227,9 @@ def test_the_backward_finds_the_logits_that_the_forward_did_in_half_precision():
 
 
 def test_a_sum_over_the_batch_in_blocks_of_one_matrix():
-    def fn(q, k, *_):
+    def fn(q, k):
         weights = (q @ k.mT).sigmoid()
         return weights.sum(-1), weights.sum((0, 1))
 
-    assert loops(check(fn, *heads(128, grad=False), **CLOSE)[0])
+    (compiled,) = check(fn, *(torch.randn(3, 6, 128, 8) for _ in range(2)), **CLOSE)
+    assert loops(compiled)[0].args[0][0] == (18, 1)
