@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from compilebackend.cpu_kernels.llvm.host import Host
+from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
 from compilebackend.cpu_kernels.plan.scratch import computed_in, roots_of
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.buffers import Buffer
@@ -17,6 +18,8 @@ from compilebackend.passes.schedule.traffic import bytes_moved, touched
 FAR_BYTES = 512 << 10  # a smaller operand is likely to be in a core's own cache
 MAX_ROW_BYTES = 128 << 10  # a longer row that is fetched ahead would push out the current one
 MAX_PREFETCHED = 6  # operands; more would only queue up
+NARROW_BYTES = 64 << 10  # a smaller operand of bytes is not worth the instructions
+AHEAD_BYTES, AHEAD_ROWS = 4 << 10, 4  # covers the latency of memory, and the rows that run together
 STREAMING_SHARE = 3 / 4  # of the last cache: a nest that moves more evicts its results before their use
 
 
@@ -31,9 +34,11 @@ def prefetches(nest: Nest, work: Sequence[Pass], axis: Var | None, width: int) -
     Only the first pass waits for memory, so the busiest of the others does the fetching.
     """
     chosen: list[list[Prefetch]] = [[] for _ in work]
-    if axis is None or not work or not nest.outer or (axis.inner and len(work) == 1):
+    if axis is None or not work or not nest.outer:
         return chosen
     loops = nest.outer + nest.inner
+    if axis.inner and len(work) == 1:
+        return [_narrow_streams(nest, axis)]
     streams = {
         (load.buffer, load.index.terms): load
         for load in nest.loads
@@ -48,6 +53,20 @@ def prefetches(nest: Nest, work: Sequence[Pass], axis: Var | None, width: int) -
         if (ahead := load.index.factor(nest.outer[-1]) if axis.inner else width) != 0:
             chosen[busiest].append(Prefetch(load.buffer, load.index + ahead))
     return chosen
+
+
+def _narrow_streams(nest: Nest, axis: Var) -> list[Prefetch]:
+    """Short rows of bytes, as quantised weights are, take too many instructions for the core to see ahead."""
+    found = {}
+    for load in nest.loads:
+        index, row = load.index, max(hint(load.index.factor(var)) for var in nest.outer)
+        plain = load.buffer.dtype.itemsize == 1 and index.is_affine and index.factor(axis) == 1
+        large = touched(load.buffer, nest.outer + nest.inner, index.free) >= NARROW_BYTES
+        if plain and large and LINE_BYTES <= row <= AHEAD_BYTES:
+            found[load.buffer, index.terms] = Prefetch(
+                load.buffer, index + max(AHEAD_BYTES, AHEAD_ROWS * row)
+            )
+    return list(found.values())[:MAX_PREFETCHED]
 
 
 def streaming_points(nest: Nest, host: Host) -> int | None:

@@ -133,15 +133,19 @@ def _as_reduction(cx: Builder, a: Array, weight: Operand) -> Array:
     """Each step takes all the codes of one byte."""
     shape, depth = [*a.shape[:-1], weight.shape[-2]], axes(weight.shape)[-1]
     codes = prologue.codes_per_byte(weight.value, depth)
+    steps = sizes.floor_div(depth.extent, codes)
+    parts = swapped(a.reshape([*a.shape[:-1], steps, codes]))
+    parts = dense(cx, parts).array if codes > 1 else parts
 
     def term(at: list[Index]) -> Expr:
         *batch, row, column, step = at
-        channels = (step * codes + code for code in range(codes))
-        return functools.reduce(
-            operator.add, (a.at([*batch, row, k]) * weight.at([*batch, column, k]) for k in channels)
+        each = (
+            parts.at([*batch, row, n, step]) * weight.at([*batch, column, step * codes + n])
+            for n in range(codes)
         )
+        return functools.reduce(operator.add, each)
 
-    cx.sum([*shape, sizes.floor_div(depth.extent, codes)], [len(shape)], term)
+    cx.sum([*shape, steps], [len(shape)], term)
     stage = dataclasses.replace(cx.graph.steps.pop(), origins=(*weight.origins, cx.origin))
     return cx.add(stage).reshape(shape)
 
