@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from compilebackend.frontend.overlap import guarding_overlaps
 from compilebackend.passes.diagnostics import warn_once
 from compilebackend.passes.lowering.graph import origin_of
 from compilebackend.passes.rewrites.dynamo import data_attribute
+from compilebackend.passes.rewrites.dynamo.plain_attention import attention_spelled_out
 from compilebackend.passes.rewrites.order import rewrite_received
 from compilebackend.settings import Settings
 from compilebackend.torch_private import dynamo
@@ -61,7 +63,10 @@ def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) 
         )
         return uncompiled
     try:
-        with allowing_higher_derivatives(graph, original, uncompiled, inputs, settings, backend):
+        with (
+            allowing_higher_derivatives(graph, original, uncompiled, inputs, settings, backend),
+            attention_spelled_out(graph) if settings.batch_invariant else contextlib.nullcontext(),
+        ):
             compiled, written = Compilation(settings).run(graph, inputs)
         compiled = data_attribute.keeping_versions(compiled, original)
     except Exception as error:

@@ -47,7 +47,18 @@ def target(device: torch.device) -> Target | None:
 
 def targets(settings: Settings) -> Callable[[torch.device], Any]:
     """`target`, for a compile with these settings."""
-    return _timed_target if settings.autotune else target
+    return _invariant_target if settings.batch_invariant else _timed_target if settings.autotune else target
+
+
+def _invariant_target(device: torch.device) -> Target | None:
+    if (found := target(device)) is None:
+        return None
+    if device.type == "cpu":
+        from compilebackend.cpu_kernels.routes.matmul import multiply_invariantly
+    else:
+        from compilebackend.triton_kernels.products.matmuls import multiply_invariantly
+    never = lambda *sizes: False
+    return dataclasses.replace(found, invariant=True, inlines_matmul=never, multiply=multiply_invariantly)
 
 
 def _timed_target(device: torch.device) -> Target | None:
@@ -81,5 +92,6 @@ def build(kernels: Iterable[Kernel], settings: Settings) -> dict[Kernel, Any]:
         else:
             from compilebackend.triton_kernels import build as gpu
 
-            artifacts |= zip(group, gpu.build(group, device, settings.autotune))
+            tunes = settings.autotune and not settings.batch_invariant
+            artifacts |= zip(group, gpu.build(group, device, tunes))
     return artifacts

@@ -21,6 +21,7 @@ from compilebackend.passes.ir.steps import Call, Graph, Stage
 from compilebackend.passes.libraries.routines import build_routines
 from compilebackend.passes.lowering.builder import Options
 from compilebackend.passes.lowering.graph import lower_graph
+from compilebackend.passes.lowering.invariance import warn_of_varying
 from compilebackend.passes.products.fuse import fuse_products
 from compilebackend.passes.products.route import route_products
 from compilebackend.passes.regions import Region, Role
@@ -95,12 +96,16 @@ def options_for(context: Context) -> Options:
         return compile_region(Region(Role.SUBGRAPH, module, inputs), context).program
 
     on_error = functools.partial(report_internal_error, context.settings.strict)
-    return Options(devices.targets(context.settings), devices.library, compile_subgraph, on_error)
+    settings = context.settings
+    library = (lambda device: {}) if settings.batch_invariant else devices.library  # its routes go by size
+    return Options(devices.targets(settings), library, compile_subgraph, on_error, settings.batch_invariant)
 
 
 def lower_region(region: Region, settings: Settings, options: Options) -> Graph[Stage]:
     rewrite_aten(region.module, region.input_aliases, settings.rng == "fused")
     stages = lower_graph(region.module, region.inputs, options, region.visible_outputs)
+    if settings.batch_invariant:
+        warn_of_varying(stages)
     stages.expendable.update(stages.inputs[at] for at in region.activations)  # type: ignore[misc]
     return stages
 

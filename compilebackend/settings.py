@@ -35,6 +35,7 @@ class Settings:
     infer_fakes: bool = True
     rng: str = "eager"
     freeze: bool = False
+    batch_invariant: bool = False
     keep_inputs: bool = False
     autotune: bool = False
     verify: bool = False

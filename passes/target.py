@@ -33,6 +33,7 @@ class Target:
     # kernels of its own. Any other chain gets a loop over blocks, if its product has `loop_bytes`.
     tile_chain: Callable[[Any, Any, Any, Any], bool] | None = None
     loop_bytes: int = 0
+    invariant: bool = False  # no result's bits may depend on sizes, fusions or threads
 
 
 Targets = Callable[[torch.device], Target]

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import functools
 
-import torch
-
 from compilebackend.cpu_kernels.plan.costs import vector_axis
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import hint
@@ -18,7 +16,7 @@ MAX_POINTERS = 48
 TYPICAL_LANES = 16
 INLINE_MATMUL_PRODUCTS = 1 << 19  # about 10 us, a few times what a library call costs before it starts
 SERIAL_ELEMENTS = 1 << 16  # threads gain too little on fewer to repay a second kernel
-ROWS_PER_THREAD = 8  # with this many, one more for some of the threads matters little
+FEW_ROWS = 64  # fewer may not keep the threads busy; their real number must not decide the order of a sum
 ROW_CHUNK = 1 << 14  # elements: stays in the second cache between the passes over it
 COLUMN_CHUNK = 128  # rows: a strip of them, one vector wide, stays in the first cache
 SHARED_BYTES = 192  # rows that lie closer than this waste much of each cache line that they load
@@ -75,9 +73,7 @@ def _split_length(nest: Nest) -> int | None:
         return length if width > 4 * length else None
     if width > 4 * INTERLEAVED_CHUNK and _shares_lines(nest):
         return INTERLEAVED_CHUNK
-    threads = torch.get_num_threads()
-    uneven = rows < ROWS_PER_THREAD * threads and rows % threads
-    return ROW_CHUNK if uneven and width > 2 * ROW_CHUNK else None
+    return ROW_CHUNK if rows < FEW_ROWS and width > 2 * ROW_CHUNK else None
 
 
 def _partial_groups(nest: Nest) -> int | None:

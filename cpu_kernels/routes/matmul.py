@@ -172,6 +172,21 @@ def multiply(cx: Builder, matmul: Matmul) -> Array | None:
         return None
     if a.dtype not in WIDENED or not has_routine(a.dtype) or library_is_faster(shape, a.dtype):
         return None
+    return _either_way_round(cx, matmul)
+
+
+def multiply_invariantly(cx: Builder, matmul: Matmul) -> Array | None:
+    """The routine adds the terms of each result in an order that the depth alone decides."""
+    a, b = matmul.operands
+    if panels := _panels(cx, b):
+        return _times_panels(cx, a, panels, b.shape[1])
+    if a.dtype in WIDENED and has_routine(torch.float32) and sizes.known_le(1, a.shape[-1]):
+        return _either_way_round(cx, matmul)
+    return as_reduction(cx, a, b) if a.dtype.is_floating_point else None
+
+
+def _either_way_round(cx: Builder, matmul: Matmul) -> Array:
+    (a, b), shape = matmul.operands, matmul.shape
     if a.rank == 2 and isinstance(a.shape[0], int) and is_by_depth(b) and swapping_pays(shape, tile()):
         return swapped(_by_routine(cx, swapped(b), swapped(a)))
     return _by_routine(cx, a, b, matmul.stage.buffer.strides)

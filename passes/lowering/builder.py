@@ -20,6 +20,7 @@ from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Poly, Size
 from compilebackend.passes.ir.steps import Call, Graph, Stage, Strided, Variable
 from compilebackend.passes.ir.values import Expr
+from compilebackend.passes.lowering.exact_sums import in_any_order
 from compilebackend.passes.lowering.registry import Lowering, Unsupported
 from compilebackend.passes.lowering.symbolic import Symbols
 from compilebackend.passes.target import Target
@@ -27,6 +28,8 @@ from compilebackend.passes.target import Target
 UNROLL_LIMIT = 8  # elements: a reduction this short is cheaper as straight-line code, and then fuses freely
 UNROLL_ALWAYS = 4  # elements; a longer one also needs results enough to fill a vector, namely:
 MIN_UNROLLED_RESULTS = 16
+
+_SUMMING = ("sum", "welford", "softmax")
 
 Body = Callable[[list[Index]], Any]
 
@@ -46,6 +49,7 @@ class Options:
     library: Callable[[torch.device], Mapping[Any, Lowering]]  # a device's own routes, tried first
     compile_subgraph: Callable[[torch.fx.GraphModule], Any]
     on_error: Callable[[Origin, Exception], None]  # an internal error; if it returns, ATen runs the operator
+    rounds_all: bool = False  # every stage is `exact`, so that no fusion changes a bit
 
 
 class Builder:
@@ -146,7 +150,7 @@ class Builder:
         return self.memo[key]
 
     def add(self, stage: Stage) -> Array:
-        if self.exact and not stage.inner and stage.mode == "set":
+        if (self.exact or self.options.rounds_all) and not stage.inner and stage.mode == "set":
             stage = dataclasses.replace(stage, value=values.exact(stage.value, stage.buffer.dtype))
         self.graph.steps.append(stage)
         if stage.defines:
@@ -193,6 +197,18 @@ class Builder:
             unroll = UNROLL_ALWAYS
         if count == 0:
             results, inner = reducers.REDUCERS[reducer].identity(parts), ()
+        elif self.target.invariant and reducer in _SUMMING and parts[0].dtype.is_floating_point:
+
+            def over(name: str, value: Expr) -> Expr:
+                total = values.reduce(name, [value])
+                stage = Stage(
+                    self.buffer(kept, total.dtype), axes(kept), inner, at_kept, total, (self.origin,)
+                )
+                return self.add(stage).at(at_kept)
+
+            at_kept = identity(kept)
+            merging = in_any_order(over, self.value(count, torch.float64))
+            results, inner = reducers.REDUCERS[reducer].merge(parts, merging), ()
         elif isinstance(count, int) and count <= unroll:
             results, inner = _unrolled(reducer, parts, inner), ()
         else:

@@ -46,7 +46,7 @@ def fuse_products(graph: Graph[Stage], options: Options) -> tuple[Graph[Stage], 
 def _is_seed(step: Stage | Call, options: Options, looped: bool = False) -> bool:
     matmul = Matmul.of(step)
     target = matmul and options.target(matmul.stage.buffer.device)
-    if not (matmul and target and matmul.dtype.is_floating_point):
+    if not (matmul and target and matmul.dtype.is_floating_point) or target.invariant:
         return False
     least = max(target.wide_bytes, looped * target.loop_bytes)
     return matmul.shape.is_wide(least // matmul.stage.buffer.dtype.itemsize)

@@ -19,9 +19,10 @@ from compilebackend.passes.ir.steps import Stage
 from compilebackend.passes.ir.tiles import Tile
 from compilebackend.passes.ir.values import Contraction, Expr, postorder
 from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.ops.linear import as_reduction
 from compilebackend.passes.schedule.prune import reads_every_element
 from compilebackend.passes.schedule.traffic import points, touched
-from compilebackend.triton_kernels.plan.gpu import Gpu
+from compilebackend.triton_kernels.plan.gpu import Gpu, gpu_of
 from compilebackend.triton_kernels.products import tiling
 
 MAX_SOURCE_SHARE = 0.75  # of an operand's bytes: what it is computed from is no larger, if it is quantised
@@ -121,6 +122,13 @@ def multiply(gpu: Gpu, cx: Builder, matmul: Matmul) -> Array | None:
     return as_stream(operands) if is_vector else None
 
 
+def multiply_invariantly(cx: Builder, matmul: Matmul) -> Array | None:
+    """A tile that is not cut into parts adds its terms in the order of the depth."""
+    if matmul.dtype in tiling.DTYPES and tiling.has_tiles(gpu := gpu_of(cx.device)):
+        return as_tile(gpu, Operands(cx, matmul))
+    return as_reduction(cx, *matmul.operands) if matmul.dtype.is_floating_point else None
+
+
 def as_stream(operands: Operands) -> Array:
     """As a reduction, which fuses with its neighbours as any other does."""
     cx, matmul = operands.cx, operands.matmul
@@ -142,12 +150,14 @@ def as_tile(gpu: Gpu, operands: Operands) -> Array:
     *batch, row, column = outer = matmul.stage.outer
     first, second = operands.quantised
     swapped = second if first != second else hint(column.extent) > hint(row.extent)
+    swapped |= cx.target.invariant
     owned, held = (column, row) if swapped else (row, column)
     steps = Var(0, sizes.floor_div(matmul.depth.extent, operands.packing), True)
     loops, mapping = tiling.Loops.merging(batch=batch, owned=[owned], held=[held], streamed=[steps])
     # With more rows than a warp's, partial sums would be as many bytes as the weights.
     programs = loops.programs * max(hint(held.extent) // 16, 1)
-    loops = loops.in_parts(min(gpu.multiprocessors // programs, hint(steps.extent) // MIN_PART))
+    if not cx.target.invariant:
+        loops = loops.in_parts(min(gpu.multiprocessors // programs, hint(steps.extent) // MIN_PART))
     pairs = operands.pairs(mapping, loops.streamed.index)
     factors = tuple(each for pair in pairs for each in (pair[::-1] if swapped else pair))
     sums = Expr("dot", torch.float32, factors, Contraction((loops.streamed,), matmul.dtype))

@@ -67,6 +67,7 @@ CONTENDERS = {
         Contender("cb:no-graphs", options={"cudagraphs": 0}, needs_gpu=True),
         Contender("cb:max-autotune", options={"cudagraphs": 1, "autotune": 1}),
         Contender("cb:freezing", options={"freeze": 1}),
+        Contender("cb:invariant", options={"batch_invariant": 1}),
         Contender("cb:fused-rng", options={"rng": "fused"}),
     )
 }

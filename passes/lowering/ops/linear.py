@@ -96,6 +96,8 @@ def widening_matmul(cx: Builder, a: Array, b: Array, dtype: torch.dtype) -> Arra
 @lowers("addmm.default baddbmm.default")
 def addmm(cx: Builder, addend: Array, a: Array, b: Array, beta: Any, alpha: Any) -> Array:
     require(addend.dtype == a.dtype, "operands of dtypes that eager refuses")
+    if cx.target.invariant:  # by its layout, a linear layer's input gets either this or a separate addition
+        return with_addend(cx, matmul(cx, a, b), addend, beta, alpha)
     if a.rank == 2 and addend.rank == 1 and (beta, alpha) == (1, 1) and a.dtype == b.dtype != torch.bool:
         return _product(cx, a, b, addend)
     return with_addend(cx, matmul(cx, a, b), addend, beta, alpha)

@@ -224,7 +224,7 @@ def _by_channel(cx: Builder, of_groups: Array, shape: Sequence[sizes.Size]) -> A
 @lowers("native_group_norm")
 def group_norm(cx: Builder, x: Array, weight: Optional, bias: Optional, *layout: Any) -> list[Array]:
     _require_samples(x, range(1, x.rank))
-    channels_last = _has_adjacent_channels(cx, x)
+    channels_last = _has_adjacent_channels(cx, x) and not cx.target.invariant  # a batch of one has either
     x, weight, bias = _grouped(x, *layout[:4], weight, bias)
     if not channels_last:
         return _standardize(cx, x, (2, 3), weight, bias, layout[4])[:3]

@@ -43,7 +43,7 @@ def _is_transposed(cx: Builder, x: Array) -> bool:
 
 def plan_padding(cx: Builder, a: Array, b: Array) -> Padding:
     """Only an extent along which some matrix is contiguous has to be aligned."""
-    if cx.device.type != "cuda" or a.rank != 2:
+    if cx.device.type != "cuda" or a.rank != 2 or cx.target.invariant:
         return Padding()
     (rows, depth), columns = a.shape, b.shape[1]
     a_by_columns, b_by_columns = _is_transposed(cx, a), _is_transposed(cx, b)

@@ -56,7 +56,7 @@ def recompute_wide_products(joint: Graph, targets: Callable[[torch.device], Targ
         if _name(node) in _PRODUCTS and _in_forward(node) and "recompute" not in node.meta:
             fake, depth = node.meta["val"], _right_operand(node).meta["val"].shape[-2]
             shape, target = Shape.of([*fake.shape, depth], _hint), targets(fake.device)
-            if target and shape.is_wide(target.wide_bytes // fake.itemsize):
+            if target and not target.invariant and shape.is_wide(target.wide_bytes // fake.itemsize):
                 region = _region(node, shape)
                 has_loss = any(_name(user) in _LOSSES for each in region for user in each.users)
                 looped = has_loss and shape.is_wide(target.loop_bytes // fake.itemsize)
