@@ -1,4 +1,4 @@
-"""Elementary functions as branch-free IR arithmetic, which LLVM would otherwise compute one lane at a time.
+"""Elementary functions as IR arithmetic, which LLVM would otherwise compute one lane at a time.
 
 Each is right over the whole range, NaN, infinities, signed zeros and denormals included, and none relies on
 `fma` being fused. docs/numerics.md has the bounds of their errors.
@@ -14,12 +14,21 @@ from typing import NamedTuple
 import torch
 
 from compilebackend.cpu_kernels.emit import polynomials as fit
-from compilebackend.passes.ir.values import Expr, apply, bitcast, const, where
+from compilebackend.passes.ir.values import TRUE, Expr, apply, bitcast, const, where
 
 LN2, LOG2E = math.log(2), math.log2(math.e)
 # 1 / (2 pi) in pieces of 28 bits, whose products with a float32 are exact, and then the rest.
 _PIECES = (0xA2F9836, 0xE4E4415, 0x29FC275, 0x7D1F534, 0xDDC0DB6)
 TURNS_PER_RADIAN = (*(piece / 2 ** (30 + 28 * i) for i, piece in enumerate(_PIECES)), 2.897178338357036e-44)
+# pi / 2 in pieces of 32 bits, whose products with a count of quarter turns are exact, and then the rest.
+QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
+MAX_ANGLE = 2.0**21  # up to here, that count has 21 bits
+EIGHTH_TURN = (math.pi / 4, 3.061616997868383e-17)
+
+
+class Formula(NamedTuple):
+    value: Expr
+    holds: Expr = TRUE  # for the rare operands where it does not, libm or the processor takes over
 
 
 class Format(NamedTuple):
@@ -32,6 +41,8 @@ class Format(NamedTuple):
     exp: Sequence[float]
     exp2: Sequence[float]
     expm1: Sequence[float]
+    sinh: Sequence[float]
+    asin: Sequence[float]
 
     @property
     def saturation(self) -> float:
@@ -41,8 +52,10 @@ class Format(NamedTuple):
 
 _LN2_32, _LN2_64 = (0.693145751953125, 1.4286068203094173e-06), (0.6931471805592082, 7.371002565167799e-13)
 FORMATS = {
-    torch.float32: Format(torch.int32, 23, 127, _LN2_32, fit.EXP, fit.EXP2, fit.EXPM1),
-    torch.float64: Format(torch.int64, 52, 1023, _LN2_64, fit.EXP_64, fit.EXP2_64, fit.EXPM1_64),
+    torch.float32: Format(torch.int32, 23, 127, _LN2_32, fit.EXP, fit.EXP2, fit.EXPM1, fit.SINH, fit.ASIN),
+    torch.float64: Format(
+        torch.int64, 52, 1023, _LN2_64, fit.EXP_64, fit.EXP2_64, fit.EXPM1_64, fit.SINH_64, fit.ASIN_64
+    ),
 }
 
 _fma, _copysign = functools.partial(apply, "fma"), functools.partial(apply, "copysign")
@@ -152,7 +165,7 @@ def _cosh(x: Expr, sign: int = 1) -> Expr:
 
 
 def _sinh(x: Expr) -> Expr:
-    return _copysign(where(abs(x) < 1, _odd_series(x, fit.SINH), _cosh(x, -1)), x)
+    return _copysign(where(abs(x) < 1, _odd_series(x, FORMATS[x.dtype].sinh), _cosh(x, -1)), x)
 
 
 def _split(x: Expr) -> tuple[Expr, Expr]:
@@ -207,16 +220,28 @@ def _log1p(x: Expr, wide: bool = False) -> Expr:
 def _arctangent(y: Expr, x: Expr) -> Expr:
     steep = abs(y) > abs(x)
     low, high = where(steep, abs(x), abs(y)), where(steep, abs(y), abs(x))
-    ratio = where(low.eq(high), low.ne(0).to(y.dtype), low / high)  # 0 / 0 is 0 here, and inf / inf is 1
-    angle = _odd_series(ratio, fit.ATAN)
+    even = low.ne(0).to(y.dtype)  # the ratio of equals: 0 / 0 is 0 here, and inf / inf is 1
+    if x.dtype == torch.float32:
+        angle = _odd_series(where(low.eq(high), even, low / high), fit.ATAN)
+    else:
+        angle = where(low.eq(high), even * (math.pi / 4), _first_octant(low, high))
     angle = where(steep, math.pi / 2 - angle, angle)
-    return _copysign(where(bitcast(x, torch.int32) < 0, math.pi - angle, angle), y)
+    return _copysign(where(bitcast(x, FORMATS[x.dtype].integer) < 0, math.pi - angle, angle), y)
+
+
+def _first_octant(low: Expr, high: Expr) -> Expr:
+    """atan(t) = pi / 4 + atan((t - 1) / (t + 1)) shortens the series."""
+    upper, half = low > high * 0.5, where(high > 1, const(0.5, high.dtype), 1)  # the sum must not overflow
+    ratio = where(upper, (low - high) * half, low) / where(upper, low * half + high * half, high)
+    angle = _odd_series(ratio, fit.ATAN_64)
+    return where(upper, angle + EIGHTH_TURN[1] + EIGHTH_TURN[0], angle)
 
 
 def _arcsine_terms(x: Expr) -> tuple[Expr, Expr]:
     """Whether |x| is above 1/2, and then acos(|x|) / 2, or else asin(|x|)."""
     outer = abs(x) > 0.5
-    return outer, _odd_series(where(outer, apply("sqrt", _fma(abs(x), -0.5, 0.5)), abs(x)), fit.ASIN)
+    sine = where(outer, apply("sqrt", _fma(abs(x), -0.5, 0.5)), abs(x))
+    return outer, _odd_series(sine, FORMATS[x.dtype].asin)
 
 
 def _asin(x: Expr) -> Expr:
@@ -227,6 +252,74 @@ def _asin(x: Expr) -> Expr:
 def _acos(x: Expr) -> Expr:
     outer, angle = _arcsine_terms(x)
     return where(outer, where(x < 0, _fma(angle, -2, math.pi), angle * 2), math.pi / 2 - _copysign(angle, x))
+
+
+def _less_quarter_turns(x: Expr, count: Expr) -> Expr:
+    exact = _fma(count, -QUARTER_TURN[0], x)
+    rest = _fma(count, -QUARTER_TURN[1], exact)
+    lost = _fma(count, -QUARTER_TURN[1], exact - rest)
+    return _fma(count, -QUARTER_TURN[3], rest + _fma(count, -QUARTER_TURN[2], lost))
+
+
+def _flipped(x: Expr, count: Expr) -> Expr:
+    """Negated where the integer is odd."""
+    return bitcast(bitcast(x, torch.int64) ^ (count << 63), x.dtype)
+
+
+def _sin64(x: Expr) -> Formula:
+    n, count = _nearest(x, 1 / math.pi, 0)
+    sine = _flipped(_odd_series(_less_quarter_turns(x, n * 2), fit.SIN_64), count)
+    return Formula(where(x.eq(0), x, sine), abs(x) < MAX_ANGLE)
+
+
+def _cos64(x: Expr) -> Formula:
+    n, count = _nearest(abs(x) + math.pi / 2, 1 / math.pi, 0)
+    cosine = _flipped(_odd_series(_less_quarter_turns(abs(x), n * 2 - 1), fit.SIN_64), count)
+    return Formula(where(abs(x) < 2.0**-27, 1, cosine), abs(x) < MAX_ANGLE)
+
+
+def _tan64(x: Expr) -> Formula:
+    n, count = _nearest(x, 2 / math.pi, 0)
+    tangent = _odd_series(_less_quarter_turns(x, n), fit.TAN_64)
+    return Formula(where(x.eq(0), x, where((count & 1).eq(0), tangent, -1 / tangent)), abs(x) < MAX_ANGLE)
+
+
+def _erf64(x: Expr) -> Expr:
+    a = _at_most(abs(x), 6)
+    t = 1 / (a + 3)
+    far = _fma(-t * _horner(t - 0.25, fit.ERFC_64), _exp(-a * a), 1)
+    return _copysign(where(a < 1, _fma(a, _horner(a * a, fit.ERF_64), a), far), x)
+
+
+def _log10_64(x: Expr) -> Expr:
+    n, rest = _log_terms(x)
+    return _log_limits(x, _fma(rest, math.log10(math.e), n * math.log10(2)))
+
+
+def _area(x: Expr, excess: Expr) -> Expr:
+    """log1p(excess), which is log(2x) long before `excess` overflows."""
+    huge = x > 2.0**60
+    size = _log1p(where(huge, x, excess))
+    return where(huge, size + LN2, size)
+
+
+def _asinh64(x: Expr) -> Expr:
+    return _copysign(_area(abs(x), abs(x) + x * x / (1 + apply("sqrt", _fma(x, x, 1)))), x)
+
+
+def _acosh64(x: Expr) -> Expr:
+    t = x - 1
+    return where(x < 1, math.nan, _area(x, t + apply("sqrt", _fma(t, t, t * 2))))
+
+
+def _atanh64(x: Expr) -> Expr:
+    a = abs(x)
+    return _copysign(_log1p(where(a > 1, math.nan, (a + a * a / (1 - a)) * 2)) * 0.5, x)
+
+
+def _hypot64(x: Expr, y: Expr) -> Formula:
+    square = _fma(x, x, y * y)
+    return Formula(apply("sqrt", square), ((square > 2.0**-900) & (square < math.inf)) | (x.eq(0) & y.eq(0)))
 
 
 # The wide functions take and give float32 values but compute in float64, to about 30 bits.
@@ -305,17 +398,28 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     "log1p": _log1p,
     "tanh": _tanh,
     "cosh": _cosh,
+    "sinh": _sinh,
+    "asin": _asin,
+    "acos": _acos,
+    "atan": lambda x: _arctangent(x, const(1, x.dtype)),
+    "atan2": _arctangent,
 }
-FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr]]] = {
-    torch.float64: _ANY_FLOAT,
+FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr | Formula]]] = {
+    torch.float64: {
+        **_ANY_FLOAT,
+        "erf": _erf64,
+        "log10": _log10_64,
+        "sin": _sin64,
+        "cos": _cos64,
+        "tan": _tan64,
+        "asinh": _asinh64,
+        "acosh": _acosh64,
+        "atanh": _atanh64,
+        "hypot": _hypot64,
+    },
     torch.float32: {
         **_ANY_FLOAT,
         "erf": _erf,
-        "sinh": _sinh,
-        "asin": _asin,
-        "acos": _acos,
-        "atan": lambda x: _arctangent(x, const(1, x.dtype)),
-        "atan2": _arctangent,
         "log10": _wide(lambda x: _wide_log2(x) * math.log10(2)),
         "pow": _wide(_wide_pow),
         "erfc": _wide(_wide_erfc),
@@ -330,7 +434,8 @@ FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr]]] = {
 }
 
 
-def expand(op: str, args: tuple[Expr, ...]) -> Expr | None:
+def expand(op: str, args: tuple[Expr, ...]) -> Formula | None:
     """`op` in operations that LLVM can spell, or None where only libm has it."""
     function = FUNCTIONS.get(args[0].dtype, {}).get(op)
-    return function(*args) if function else None
+    found = function(*args) if function else None
+    return Formula(found) if isinstance(found, Expr) else found

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from compilebackend.cpu_kernels.emit import maths
+from compilebackend.cpu_kernels.emit import divisions, maths
 from compilebackend.cpu_kernels.llvm import arithmetic, memory
 from compilebackend.cpu_kernels.llvm.arithmetic import element_of, stored_as
 from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, constant, depth_of, i64, vector
@@ -135,11 +135,32 @@ class Point:
             code.leave_if(code.across("or", failed), i64(int(value.attr)))
             return args[0]
         dtype = value.args[0].dtype
-        if op in ("idiv", "irem") and self.active is not None and args[1].lanes > 1:
+        divides = (
+            op in ("idiv", "irem") and not args[1].is_constant
+        )  # LLVM multiplies by a constant's inverse
+        if divides and self.active is not None and args[1].lanes > 1:
             args = (args[0], code.select(self.active, args[1], constant(1, args[1].element)))
-        if not arithmetic.is_spelled(op, dtype) and (expanded := maths.expand(op, value.args)) is not None:
-            return self.value(expanded)
+        if op == "fmod" or (divides and max(arg.lanes for arg in args) > 1):
+            return self._by_formula(value, divisions.expand(op, *value.args), args)
+        if not arithmetic.is_spelled(op, dtype) and (formula := maths.expand(op, value.args)) is not None:
+            return self._by_formula(value, formula, args)
         return arithmetic.operate(code, op, dtype, *args)
+
+    def _by_formula(self, value: Expr, formula: maths.Formula, args: tuple[Value, ...]) -> Value:
+        """A lane's bits never depend on whether the formula holds for its neighbours."""
+        code, usual = self.code, self.value(formula.value)
+        if formula.holds is values.TRUE:
+            return usual
+        holds = self.value(formula.holds)
+        if holds.lanes > 1 and self.active is not None:
+            holds = code.select(self.active, holds, constant(1, "i1"))
+
+        def mended() -> list[Value]:
+            slow = arithmetic.operate(code, value.op, value.dtype, *map(code.pinned, args))
+            return [code.select(holds, usual, slow)]
+
+        with code.hoisted(max(each.depth for each in (usual, holds, *args))):
+            return code.branch(code.across("and", holds), lambda: [usual], mended, likely=True)[0]
 
     def _through(
         self, formula: Callable[..., Expr], value: Value, dtype: torch.dtype, *more: object
@@ -206,8 +227,22 @@ class Point:
         terms, step, offsets = self._parts(index)
         for term in terms:
             pointer = self.code.offset(pointer, element, term)
-        wraps = offsets is not None and self.axis is not None and _only_wraps(index, self.axis)
-        return Place(pointer, element, self.lanes, step, offsets, wraps)
+        if offsets is None or self.axis is None:
+            return Place(pointer, element, self.lanes, step, offsets)
+        wraps = _only_wraps(index, self.axis)
+        return Place(
+            pointer, element, self.lanes, step, offsets if wraps else self._near(index) or offsets, wraps
+        )
+
+    def _near(self, index: Index) -> Value | None:
+        """What `_parts` calls the offsets, in 32 bits if they are sure to fit."""
+        code = self.code
+        varying = [(atom, n) for atom, n in index.terms if i64(self._atom(atom)).lanes > 1]
+        if not int32_bounds(Index(tuple(varying), 0)) or not all(isinstance(n, int) for _, n in varying):
+            return None
+        narrow = lambda atom: code.convert("trunc", i64(self._atom(atom)), "i32")
+        terms = [code.op("mul", narrow(atom), constant(sizes.hint(n), "i32")) for atom, n in varying]
+        return functools.reduce(functools.partial(code.op, "add"), terms)
 
     def _parts(self, index: Index) -> tuple[list[Int], Int, Value | None]:
         """Uniform terms, the step from lane to lane, and whatever else varies.

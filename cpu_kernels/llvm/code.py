@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Union
 
 from compilebackend.cpu_kernels.llvm.host import Host, llvm_version
@@ -12,6 +13,7 @@ from compilebackend.cpu_kernels.llvm.host import Host, llvm_version
 _MANGLED = {"half": "f16", "float": "f32", "double": "f64", "ptr": "p0"}
 # Without these, LLVM splits 512-bit vectors in two on most Intel processors.
 _ATTRIBUTES = 'nounwind "prefer-vector-width"="512" "min-legal-vector-width"="512"'
+_LIKELY = ', !prof !{!"branch_weights", i32 2000, i32 1}'  # so that only the other arm spills registers
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -229,6 +231,13 @@ class Code:
         lines += [f"  br {condition}, label %{label}, label %{label}.not", f"{label}:"]
         lines += [f"  ret {result}", f"{label}.not:"]
 
+    @contextlib.contextmanager
+    def hoisted(self, depth: int) -> Iterator[None]:
+        """Meanwhile the current region is the one at `depth`, before the loops that are open in it."""
+        self._regions, inner = self._regions[: depth + 1], self._regions[depth + 1 :]
+        yield
+        self._regions += inner
+
     def _region(self, body: Callable[[], State]) -> tuple[list[str], State]:
         self._regions.append(([], {}))
         state = body()
@@ -242,11 +251,13 @@ class Code:
             joined.append(self.fresh(values[0].element, values[0].lanes, f"phi {values[0].type} {ways}"))
         return joined
 
-    def branch(self, condition: Value, yes: Callable[[], State], no: Callable[[], State] = list) -> State:
+    def branch(
+        self, condition: Value, yes: Callable[[], State], no: Callable[[], State] = list, likely: bool = False
+    ) -> State:
         """Only what is `fresh` or written, and what depends on that, is sure to stay under the condition."""
         label = f"if{next(self._numbers)}"
         arms = [(f"{label}.{name}", *self._region(body)) for name, body in (("yes", yes), ("no", no))]
-        self.write(f"br {condition}, label %{label}.yes, label %{label}.no")
+        self.write(f"br {condition}, label %{label}.yes, label %{label}.no{_LIKELY * likely}")
         for name, lines, _ in arms:
             ending = [f"  br label %{name}.end", f"{name}.end:", f"  br label %{label}"]
             self._regions[-1][0].extend([f"{name}:", *lines, *ending])

@@ -22,7 +22,7 @@ class Place(NamedTuple):
     element: str
     lanes: int = 1
     step: Int = 0
-    offsets: Value | None = None
+    offsets: Value | None = None  # i64, or i32 unless they are mostly adjacent
     mostly_adjacent: bool = False  # a hint about the offsets
 
     @property
@@ -41,7 +41,7 @@ def ramp(code: Code, lanes: int, step: Int) -> Value:
 
 
 def _pointers(code: Code, place: Place) -> Value:
-    offsets = place.offsets
+    offsets = place.offsets and code.convert("sext", place.offsets, "i64")
     if offsets is None or place.step != 0:
         steps = ramp(code, place.lanes, place.step)
         offsets = steps if offsets is None else code.op("add", steps, offsets)
@@ -89,6 +89,8 @@ def load(code: Code, place: Place, mask: Value | None, pure: bool = True) -> Val
         )[0]
     if step == 1 and mask is not None and _masks_by_sign(code, element):
         return _masked_by_sign(code, place, mask, pure)
+    if mask and place.offsets and _gathers_by_sign(code, place):
+        return _gathered_by_sign(code, place, place.offsets, mask, pure)
     source = pointer if step == 1 else _pointers(code, place)
     kind = "load" if step == 1 else "gather"
     name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', source.lanes)}"
@@ -129,6 +131,20 @@ def _masked_by_sign(code: Code, place: Place, mask: Value, pure: bool) -> Value:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]])
         parts = [code.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
     return code.convert("bitcast", code.part(parts[0], 0, lanes), element)
+
+
+def _gathers_by_sign(code: Code, place: Place) -> bool:
+    has_avx2 = "avx2" in code.host.features and not code.host.has_mask_registers
+    near = place.step == 0 and place.offsets is not None and place.offsets.element == "i32"
+    return has_avx2 and near and _alignment(place.element) == 4 and place.lanes == AVX_BYTES // 4
+
+
+def _gathered_by_sign(code: Code, place: Place, offsets: Value, mask: Value, pure: bool) -> Value:
+    """AVX2's own instruction. For most processors LLVM takes a masked gather apart, into a branch a lane."""
+    signs = code.convert("sext", code.splat(mask, place.lanes), "i32")
+    args = (code.splat(constant(0, "i32"), place.lanes), place.pointer, offsets, signs, constant(4, "i8"))
+    found = code.call("llvm.x86.avx2.gather.d.d.256", "i32", place.lanes, *args, pure=pure)
+    return code.convert("bitcast", found, place.element)
 
 
 def _whole(code: Code, pointer: Value, element: str, lanes: int, wanted: Value | None, pure: bool) -> Value:

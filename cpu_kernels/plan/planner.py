@@ -12,7 +12,7 @@ from compilebackend.cpu_kernels.plan import caches, costs, scratch
 from compilebackend.cpu_kernels.plan.caches import Prefetch
 from compilebackend.cpu_kernels.plan.cases import LoopCase, cases_of
 from compilebackend.cpu_kernels.plan.interleaving import with_short_axis_unrolled
-from compilebackend.cpu_kernels.plan.positions import with_cheap_positions
+from compilebackend.cpu_kernels.plan.positions import with_cheap_positions, without_stand_ins
 from compilebackend.cpu_kernels.plan.scratch import Rectangles, computed_in, roots_of
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.index import INNER, Var
@@ -81,7 +81,7 @@ def plan(nest: Nest, host: Host) -> LoopPlan:
     axis = costs.vector_axis(nest, lanes)
     cost = costs.cost_per_point(nest, axis, lanes)
     lanes = costs.lanes_along(axis, lanes)
-    nest = _innermost(nest, axis)
+    nest = without_stand_ins(nest) if axis is None and nest.has("check") else _innermost(nest, axis)
     work = passes(nest)
     copies = {}
     if axis is not None and _is_product(nest, work):

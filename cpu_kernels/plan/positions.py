@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import operator
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import torch
 
 from compilebackend.passes.ir import values
 from compilebackend.passes.ir.index import Index, as_index
-from compilebackend.passes.ir.nests import Nest
+from compilebackend.passes.ir.nests import Nest, Store
 from compilebackend.passes.ir.rewrite import rebuild
 from compilebackend.passes.ir.values import Expr
 
@@ -72,6 +73,22 @@ def with_cheap_positions(nest: Nest) -> Nest:
         return wide
 
     return nest.visited(visit) if nest.has("index") else nest
+
+
+def without_stand_ins(nest: Nest) -> Nest:
+    """Scalar code returns at a bad position before it uses it. Choosing a good one would delay each address."""
+
+    def visit(value: Expr) -> Expr:
+        if value.op != "check" or value.args[0].op != "where" or value.args[0].args[0] is not value.args[1]:
+            return value
+        return values.check(value.args[0].args[1], value.args[1], value.attr)
+
+    def unmasked(store: Store) -> Store:
+        checked = any(value.op == "check" and value.args[1] is store.mask for value in store.index.values)
+        return dataclasses.replace(store, mask=None) if checked else store
+
+    nest = nest.visited(visit)
+    return dataclasses.replace(nest, stores=tuple(map(unmasked, nest.stores)))
 
 
 def _as_index(value: Expr) -> Index | None:

@@ -13,7 +13,11 @@ ROOT2 = 2**0.5
 
 
 def erfc(x):
-    return np.array([np.longdouble(str(mpmath.erfc(float(each)))) for each in x])
+    return np.array([np.longdouble(str(mpmath.erfc(mpmath.mpf(str(each))))) for each in x])
+
+
+def erf(x):
+    return np.array([np.longdouble(str(mpmath.erf(mpmath.mpf(str(each))))) for each in x])
 
 
 def grid(low, high):
@@ -72,17 +76,22 @@ def problems():
     yield "erfc(x) e^(x^2) = t P(t), t = 1 / (x + 3), 0 <= x <= 10.1", (y, t, t, y), {"ERFC_WIDE": (10, f64)}
     y = np.sin(TWO_PI * (x := grid(0, 0.25)))
     yield "sin(2 pi x) = x P(x^2), |x| <= 1/4", (y, x, x * x, y), {"SIN_WIDE": (5, f64)}
-    for name, function, high, count in (
-        ("sinh", np.sinh, 1, 3),
-        ("asin", np.arcsin, 0.5, 5),
-        ("atan", np.arctan, 1, 8),
+    y = erf(x := grid(0, 1))
+    yield "erf(x) = x + x P(x^2), |x| <= 1", (y - x, x, x * x, y), {"ERF_64": (13, f64)}
+    y = erfc(x := grid(1, 6))
+    t = 1 / (x + 3)
+    form = "erfc(x) e^(x^2) = t P(t - 1/4), t = 1 / (x + 3), 1 <= x <= 6, for the error in erf"
+    yield form, (y, t * np.exp(-x * x), t - 0.25, 1 - y), {"ERFC_64": (12, f64)}
+    for name, function, high, tables in (
+        ("sinh", np.sinh, 1, {"SINH": (3, f32), "SINH_64": (7, f64)}),
+        ("asin", np.arcsin, 0.5, {"ASIN": (5, f32), "ASIN_64": (12, f64)}),
+        ("atan", np.arctan, 1, {"ATAN": (8, f32)}),
+        ("atan", np.arctan, 0.5, {"ATAN_64": (13, f64)}),
+        ("sin", np.sin, 1.571, {"SIN_64": (8, f64)}),
+        ("tan", np.tan, 0.786, {"TAN_64": (15, f64)}),
     ):
         y = function(x := grid(0, high))
-        yield (
-            f"{name}(x) = x + x^3 P(x^2), |x| <= {high}",
-            (y - x, x**3, x * x, y),
-            {name.upper(): (count, f32)},
-        )
+        yield f"{name}(x) = x + x^3 P(x^2), |x| <= {high}", (y - x, x**3, x * x, y), tables
 
 
 def main():

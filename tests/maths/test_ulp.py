@@ -25,8 +25,9 @@ BOUNDS = {
     },
     torch.float64: {
         **dict.fromkeys(("max", "min"), 0),
-        **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "rsqrt"), 2),
-        **dict.fromkeys(("cosh", "log2", "tanh"), 3),
+        **dict.fromkeys(("acos", "erf", "exp", "exp2", "expm1", "hypot", "log", "log1p", "rsqrt"), 2),
+        **dict.fromkeys(("acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh"), 3),
+        **dict.fromkeys(("log10", "log2", "sin", "sinh", "tan", "tanh"), 3),
     },
 }
 BINARY = ("atan2", "pow", "hypot", "max", "min")
@@ -85,7 +86,9 @@ def residuals(name, args, rounded):
     with mpmath.workprec(90):
         rows = zip(rounded.tolist(), *(each.tolist() for each in args))
         found = [
-            function(*map(mpmath.mpf, row)) / near - 1 if 0 < abs(near) < math.inf else 0
+            function(*map(mpmath.mpf, row)) / near - 1
+            if all(0 < abs(each) < math.inf for each in (near, *row))
+            else 0
             for near, *row in rows
         ]
     return torch.tensor([float(each) for each in found], dtype=torch.float64)
@@ -96,9 +99,9 @@ def worst_error(name, dtype, count, host=None):
     args, limits = arguments(name, dtype, count), torch.finfo(dtype)
     got = generated(name, args, host).double()
     want = getattr(torch, IN_TORCH.get(name, name))(*(each.double() for each in args))
-    if name == "cosh":  # ATen's overflows too early
+    if name in ("cosh", "sinh"):  # ATen's overflow too early
         root = (args[0].double().abs() / 2).exp()
-        want = torch.where(want.isinf(), root / 2 * root, want)
+        want = torch.where(want.isinf(), root / 2 * root * want.sign(), want)
     # An infinity counts as the number after the largest.
     size = want.abs().clamp(limits.tiny, limits.max)
     unit = (size.frexp().exponent - 1).double().exp2() * limits.eps

@@ -207,7 +207,8 @@ def interpolate_backward(cx: Builder, grad: Array, size: Any, *options: Any) -> 
     axes = list(_axes(cx, cx.out.shape, grad.shape, values.FALSE, *options))
     if grad.shape == cx.out.shape and (cx.device.type != "cpu" or axes[0].mode == "bicubic"):
         return grad
-    # The last dimension is the costly one to gather along, so it waits until the others have shrunk.
-    for axis in reversed(axes):
+    # The last dimension is the costly one to gather along: after the others shrink, and before they grow.
+    grows = lambda axis: sizes.hint(axis.inputs) > sizes.hint(axis.outputs)
+    for axis in sorted(reversed(axes), key=lambda axis: 1 if axis is axes[0] else 2 * grows(axis)):
         grad = _gathered_back(cx, grad, axis)
     return grad

@@ -116,9 +116,9 @@ def _windows(cx: Builder, inputs: Sequence[Size], outputs: Sequence[Size], geome
     return [Sliding(*pair, *numbers) for pair, numbers in zip(extents, per_dim)]
 
 
-def _over(cx: Builder, reducer: str, windows: Sequence[Any], element: Element) -> Array:
-    """Reduces `element` over the window of each of the operator's results."""
-    shape, rank = cx.out.shape, len(cx.out.shape)
+def _over(cx: Builder, reducer: str, windows: Sequence[Any], element: Element, shape: Any = None) -> Array:
+    """Reduces `element` over the window of each position in `shape`, or of each of the operator's results."""
+    rank = len(shape := shape or cx.out.shape)
     batch = rank - len(windows)
 
     def state(at: list[Index]) -> Expr:
@@ -127,6 +127,23 @@ def _over(cx: Builder, reducer: str, windows: Sequence[Any], element: Element) -
 
     domain = [*shape, *(each.longest for each in windows)]
     return cx.reduce(reducer, domain, range(rank, len(domain)), state, MAX_UNROLLED_WINDOW)[0].reshape(shape)
+
+
+def _sums(cx: Builder, x: Array, windows: Sequence[Any]) -> Array:
+    """Uneven windows gather along the last dimension, which a CPU does best where there is least to gather."""
+    *others, last = windows
+    read = lambda source: lambda _, coords, inside: source.at(coords, inside)
+    uneven = isinstance(last, Adaptive) and sizes.exact_div(last.inputs, last.outputs) is None
+    if not uneven or cx.device.type != "cpu":
+        return _over(cx, "sum", windows, read(x))
+    kept = lambda extent: Sliding(extent, extent, 1, 1, 0, 1)
+    if sizes.hint(x.numel) > sizes.hint(sizes.product(cx.out.shape)):
+        first, shape, second = [*others, kept(last.inputs)], [*cx.out.shape[:-1], last.inputs], [last]
+    else:
+        first, shape, second = [last], [*x.shape[:-1], last.outputs], [*others, kept(last.outputs)]
+    partial = _over(cx, "sum", first, read(x), shape)
+    cx.graph.apart.add(partial.buffer)
+    return _over(cx, "sum", second, read(partial))
 
 
 def _position(coords: Sequence[Index], windows: Windows) -> Expr:
@@ -180,7 +197,7 @@ def _divisor(at: Sequence[Index], windows: Windows, geometry: Sequence[Any]) -> 
 @lowers("avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def avg_pool(cx: Builder, x: Array, *geometry: Any) -> Array:
     windows = _windows(cx, x.shape, cx.out.shape, geometry)
-    total = _over(cx, "sum", windows, lambda _, coords, inside: x.at(coords, inside))
+    total = _sums(cx, x, windows)
     rounding = None if x.dtype.is_floating_point else "trunc"
     return cx.result(lambda at: f.divide(total.at(at), _divisor(at, windows, geometry).to(x.dtype), rounding))
 
@@ -189,4 +206,4 @@ def avg_pool(cx: Builder, x: Array, *geometry: Any) -> Array:
 def avg_pool_backward(cx: Builder, grad: Array, x: Array, *geometry: Any) -> Array:
     windows, dtype = _windows(cx, x.shape, grad.shape, geometry), values.compute_dtype(x.dtype)
     shares = cx.compute(grad.shape, dtype, lambda at: grad.at(at) / _divisor(at, windows, geometry).to(dtype))
-    return _over(cx, "sum", [each.reversed() for each in windows], lambda _, *output: shares.at(*output))
+    return _sums(cx, shares, [each.reversed() for each in windows])
