@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import demo, derivatives, gpu_machine, leaks, products
+from benchmarks import demo, derivatives, gpu_machine, leaks, operators, products
 from benchmarks.suites import SUITES
 from compilebackend.tools import cli
 from compilebackend.tools.bench.accuracy import Judge
@@ -34,6 +34,15 @@ def test_the_harness_runs_the_suites_of_this_folder(capsys):
 def test_a_pretrained_model_is_timed_cold_and_warm():
     command = [sys.executable, "-m", "benchmarks.compile_time", "minilm", "--backends", "cb", "aot_eager"]
     assert "aot_eager's time over cb's, geomean: cold" in subprocess.check_output(command, text=True)
+
+
+@pytest.mark.long
+def test_an_operator_is_timed_on_a_sample_that_has_grown():
+    (op,) = operators.operators(sweep := operators.Sweep(grad=True), ["tanh"])
+    (x,), _ = next(operators._calls(op, sweep, 5000, False))
+    assert x.numel() >= 5000 and x.requires_grad
+    ratio, seconds = operators.compare(op, sweep, 5000, False)
+    assert ratio > 0 and seconds > 0
 
 
 def test_the_demo_prints_times_error_and_kernels(monkeypatch, capsys):

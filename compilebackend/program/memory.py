@@ -70,14 +70,16 @@ def _fits_arena(storage: Buffer) -> bool:
 
 def _grouped(steps: Sequence[Kernel | Call]) -> Iterator[list[Kernel | Call]]:
     run: list[Kernel | Call] = []
-    size = 0
+    size, written = 0, set[Buffer]()
     for step in steps:
-        if run and (not _is_run(step) or size > MAX_RUN_BYTES):
+        # The pieces of a concatenation share one result.
+        if run and (not _is_run(step) or (size > MAX_RUN_BYTES and not written.issuperset(step.writes))):
             yield run
-            run, size = [], 0
+            run, size, written = [], 0, set()
         if _is_run(step):
             run.append(step)
-            size += sum(buffer.bytes_hint for buffer in step.writes)
+            size += sum(buffer.bytes_hint for buffer in step.writes if buffer not in written)
+            written.update(step.writes)
         else:
             yield [step]
     if run:

@@ -76,7 +76,7 @@ def with_cheap_positions(nest: Nest) -> Nest:
 
 
 def without_stand_ins(nest: Nest) -> Nest:
-    """Scalar code returns at a bad position before it uses it. Choosing a good one would delay each address."""
+    """Scalar code returns at a bad position before it uses it. A stand-in would delay each address."""
 
     def visit(value: Expr) -> Expr:
         if value.op != "check" or value.args[0].op != "where" or value.args[0].args[0] is not value.args[1]:

@@ -32,6 +32,7 @@ from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.layouts import readable
 from compilebackend.passes.lowering.ops.linear import bias_gradient, channels_last
+from compilebackend.passes.lowering.ops.stencils import stays_planar
 from compilebackend.passes.lowering.registry import require
 
 MAX_PHASES = 4  # a strided gradient is one product for each position within a stride
@@ -47,7 +48,7 @@ class Geometry(NamedTuple):
 
 
 def convolution(cx: Builder, x: Array, weight: Array, bias: Array | None, *details: Any) -> Array:
-    geometry, transposed = _checked(x, weight, cx.out.shape, *details)
+    geometry, transposed = _checked(cx, x, weight, cx.out.shape, *details)
     require(bias is None or bias.dtype == x.dtype, "a bias of another dtype")
     forward = _spread if transposed else _correlate
     result = forward(cx, _planar(x), _planar(weight), _plane(cx.out.shape), geometry).reshape(cx.out.shape)
@@ -57,7 +58,7 @@ def convolution(cx: Builder, x: Array, weight: Array, bias: Array | None, *detai
 def convolution_backward(
     cx: Builder, grad: Array, x: Array, weight: Array, _: Any, *details: Any
 ) -> list[Any]:
-    (geometry, transposed), wanted = _checked(x, weight, grad.shape, *details[:-1]), details[-1]
+    (geometry, transposed), wanted = _checked(cx, x, weight, grad.shape, *details[:-1]), details[-1]
     require(grad.dtype == x.dtype, "a gradient of another dtype")
     results: list[Any] = [None, None, bias_gradient(cx, grad) if wanted[2] else None]
     if wanted[1]:
@@ -70,7 +71,7 @@ def convolution_backward(
 
 
 def _checked(
-    x: Array, weight: Array, result: Sequence[Size],
+    cx: Builder, x: Array, weight: Array, result: Sequence[Size],
     steps: Pair, padding: Pair, dilation: Pair, transposed: bool, _: Pair, groups: int,
 ) -> tuple[Geometry, bool]:  # fmt: skip
     require(
@@ -82,7 +83,7 @@ def _checked(
     require(all(sizes.known_le(1, n) for n in (*x.shape, *weight.shape, *result[:2])), "it may be empty")
     outputs, channels = map(sizes.hint, weight.shape[:2])
     require(outputs >= MIN_COLUMNS * groups and (groups == 1 or channels >= MIN_CHANNELS), "few channels")
-    require(has_routine(x.dtype), "a library is faster")
+    require(has_routine(x.dtype) and (transposed or not stays_planar(cx, x, weight)), "a library is faster")
 
     def pair(numbers: Pair, neutral: int) -> Pair:
         return (neutral, numbers[0]) if x.rank == 3 else (numbers[0], numbers[-1])

@@ -74,7 +74,7 @@ class Builder:
         self.device = torch.device("cpu")
         self.decomposing = False
         self.exact = False  # its results feed a decision: see rewrites/aten/decisions.py
-        self.reads_positions = True  # something may read its second result
+        self.node: torch.fx.Node | None = None  # of the graph, which may be decomposing into it
         self.in_place = False  # the first argument is dead, and would be overwritten with the result
 
     @staticmethod

@@ -23,7 +23,7 @@ from compilebackend.passes.lowering.operators import constant, lower_operator
 from compilebackend.passes.lowering.ops import attention
 from compilebackend.passes.lowering.registry import LibraryWork, Unsupported, overloads, require
 from compilebackend.passes.rewrites.aten.decisions import Exactness
-from compilebackend.passes.rewrites.editing import base_of, is_static, items
+from compilebackend.passes.rewrites.editing import base_of, is_static
 from compilebackend.passes.rewrites.tracing.effects import KEEP
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
@@ -146,7 +146,7 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
     if isinstance(node.target, OpOverload):
         cx.in_place, undo = node.meta.get("in_place", False), cx.checkpoint()
         cx.exact, start = "exact" in node.meta, len(cx.graph.steps)
-        cx.reads_positions = bool(items(node, 1)) or len(items(node)) < len(node.users)
+        cx.node = node
         try:
             result = lower_operator(cx, node.target, lowered, fakes, fake)
             if node.meta.get("exact") is Exactness.REPEATED:
@@ -163,7 +163,7 @@ def _operator(cx: Builder, node: Node, lowered: Any) -> Any:
             undo()
             reason = "an internal error"
         finally:
-            cx.in_place, cx.exact, cx.reads_positions = False, False, True
+            cx.in_place, cx.exact, cx.node = False, False, None
     if node.target in attention.OPERATORS:
         return attention.add_attention(cx, node, lowered, fakes)
     if (value := lower_user_call(cx, node, lowered, fakes)) is not NotImplemented:

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from compilebackend.passes.rewrites.aten.complex_pairs import split_complex_work
 from compilebackend.passes.rewrites.aten.decisions import mark_across, mark_decisive
 from compilebackend.passes.rewrites.aten.fused_random import fuse_random
 from compilebackend.passes.rewrites.aten.overwrites import mark_dead_operands, mark_updates_in_place
@@ -79,6 +80,7 @@ def rewrite_aten(module: GraphModule, input_aliases: Container[int], fused_rng: 
     if fused_rng:
         fuse_random(module.graph)
         module.recompile()
+    split_complex_work(module)
     mark_updates_in_place(module.graph, input_aliases)
     mark_dead_operands(module.graph)  # among the updates that are left
     mark_decisive(module.graph)

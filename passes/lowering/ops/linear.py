@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from compilebackend.passes.ir.steps import Strided
 from compilebackend.passes.ir.values import NARROW_FLOATS, Expr
 from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.layouts import readable
+from compilebackend.passes.lowering.ops import stencils
 from compilebackend.passes.lowering.ops.padding import padded, plan_padding
 from compilebackend.passes.lowering.registry import LibraryWork, lowers, require
 
@@ -144,6 +146,7 @@ def _crashes_onednn(weight: Sequence[Size], steps: Sequence[Size], padding: Sequ
 
 def _require_channels_last(cx: Builder, x: Array, weight: Array, geometry: Sequence[Any]) -> None:
     pays = x.rank == 4 and runs_channels_last(weight.shape, x.dtype, cx.device, geometry)
+    pays = pays and not stencils.stays_planar(cx, x, weight)
     require(pays and sizes.known_le(1, x.numel), "channels-last would gain nothing", LibraryWork)
     if cx.device.type == "cpu" and sizes.hint(weight.numel) > MAX_WEIGHT_SHARE * sizes.hint(x.numel):
         layout = weight.layout()
@@ -161,6 +164,9 @@ def _image_result(meta: Meta) -> Meta:
 
 @lowers("convolution")
 def convolution(cx: Builder, x: Array, weight: Array, bias: Array | None, *geometry: Any) -> Array:
+    if stencils.suits(cx, x, weight, geometry) and (bias is None or bias.dtype == x.dtype):
+        sums = stencils.Stencil(cx, x, weight, geometry).forward()
+        return cx.result(lambda at: sums.at(at) + bias.at([at[1]])) if bias else sums
     _require_channels_last(cx, x, weight, geometry)
     # On a GPU the library adds the bias in a kernel of its own, where ours fuses with what follows.
     inside = bias and cx.device.type == "cpu" and readable(cx, bias, [1])
@@ -174,6 +180,10 @@ def convolution_backward(
     cx: Builder, grad: Array, x: Array, weight: Array, bias_shape: Any, *args: Any
 ) -> list[Any]:
     *geometry, wanted = args
+    if stencils.suits(cx, x, weight, geometry) and grad.dtype == x.dtype:
+        stencil = stencils.Stencil(cx, x, weight, geometry)
+        ways = (stencil.input_gradient, stencil.weight_gradient, functools.partial(bias_gradient, cx))
+        return [way(grad) if want else None for way, want in zip(ways, wanted)]
     _require_channels_last(cx, x, weight, geometry)
     results: list[Any] = [None, None]
     if any(wanted[:2]):

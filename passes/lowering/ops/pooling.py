@@ -130,7 +130,7 @@ def _over(cx: Builder, reducer: str, windows: Sequence[Any], element: Element, s
 
 
 def _sums(cx: Builder, x: Array, windows: Sequence[Any]) -> Array:
-    """Uneven windows gather along the last dimension, which a CPU does best where there is least to gather."""
+    """Uneven windows gather along the last dimension, so a CPU sums those where there are fewest."""
     *others, last = windows
     read = lambda source: lambda _, coords, inside: source.at(coords, inside)
     uneven = isinstance(last, Adaptive) and sizes.exact_div(last.inputs, last.outputs) is None

@@ -20,6 +20,7 @@ from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.indexing import at_least_1d
 from compilebackend.passes.lowering.ops.views import wrap
 from compilebackend.passes.lowering.registry import Unsupported, lowers, require
+from compilebackend.passes.rewrites.editing import items
 from compilebackend.torch_private.operators import name_of
 
 MAX_NETWORK = 32  # elements: one rank of so few is straight-line code, which covers a 5 x 5 window
@@ -111,7 +112,8 @@ def _rows(cx: Builder, x: Array, dim: int, stable: bool = False, **order: bool) 
     require(x.dtype != torch.bool or name_of(cx.op) == "sort", "booleans, which eager refuses")
     require(x.dtype.itemsize > 1 or not x.dtype.is_floating_point, "float8, which eager refuses")
     x = at_least_1d(x)
-    positions = len(cx.outs) == 2 and (cx.reads_positions or cx.decomposing)
+    only_values = cx.node is not None and not cx.decomposing and items(cx.node, 0) == [*cx.node.users]
+    positions = len(cx.outs) == 2 and not only_values
     return _Rows(x, wrap(dim, x.rank), stable or positions, **order)
 
 

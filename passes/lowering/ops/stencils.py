@@ -1,0 +1,91 @@
+"""Convolutions with one or two outputs for each group, as sums that fuse. Libraries pad those to vectors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compilebackend.passes.ir import sizes
+from compilebackend.passes.ir.arrays import Array
+from compilebackend.passes.ir.index import Index
+from compilebackend.passes.ir.values import TRUE, Expr, in_range
+from compilebackend.passes.lowering.builder import Builder
+from compilebackend.passes.lowering.ops.pooling import MAX_UNROLLED_WINDOW
+from compilebackend.passes.rewrites.editing import calls
+
+MAX_OUTPUTS = 2  # of a group
+MIN_ROW = 16  # elements: vectors lie along it
+MAX_SHALLOW = 160  # products for each result: so few do not repay converting an image there and back
+MIN_CONVERTED = 1 << 16  # elements: a smaller image is converted within the second cache
+
+
+def _is_alone(cx: Builder) -> bool:
+    """On a CPU, with planes for channels, and with no other convolution to share a conversion with."""
+    first = int(cx.op is not torch.ops.aten.convolution.default)  # a gradient comes before the image
+    planar = all(cx.meta(each).strides[-1] == 1 for each in cx.fake_args[first : first + 2])
+    return (
+        cx.device.type == "cpu" and planar and cx.node is not None and len(calls(cx.node.graph, cx.op)) == 1
+    )
+
+
+def stays_planar(cx: Builder, x: Array, weight: Array) -> bool:
+    """Whether the library is faster on the image as it lies than anything on a channels-last copy."""
+    shallow = sizes.hint(sizes.product(weight.shape[1:])) <= MAX_SHALLOW
+    return shallow and sizes.hint(x.numel) >= MIN_CONVERTED and _is_alone(cx)
+
+
+def suits(cx: Builder, x: Array, weight: Array, geometry: Sequence[Any]) -> bool:
+    steps, padding, dilation, transposed, _, groups = geometry
+    known = all(isinstance(n, int) for n in (*weight.shape, *padding, *dilation, groups))
+    if not known or transposed or any(step != 1 for step in steps) or cx.device.type != "cpu":
+        return False
+    few = 0 < sizes.hint(weight.shape[0]) <= MAX_OUTPUTS * groups and sizes.hint(weight.numel) > 0
+    floats = x.dtype == weight.dtype and x.dtype.is_floating_point and x.rank == weight.rank
+    return few and floats and sizes.hint(x.shape[-1]) >= MIN_ROW and (x.rank == 3 or _is_alone(cx))
+
+
+class Stencil:
+    """A position is (image, channel, *place), and a weight's (output channel, channel of its group, *tap)."""
+
+    def __init__(self, cx: Builder, x: Array, weight: Array, geometry: Sequence[Any]) -> None:
+        self.cx, self.x, self.weight, self.rank = cx, x, weight, x.rank
+        self.padding, self.dilation = (each * ((x.rank - 2) // len(each)) for each in geometry[1:3])
+        self.inputs, self.outputs = weight.shape[1], sizes.floor_div(weight.shape[0], geometry[5])
+
+    def _shifted(self, image: Array, at: Sequence[Index], tap: Sequence[Index], sign: int) -> Expr:
+        moves = zip(at[2:], tap, self.dilation, self.padding)
+        place = [coord + (offset * step - margin) * sign for coord, offset, step, margin in moves]
+        inside = functools.reduce(Expr.__and__, map(in_range, place, image.shape[2:]), TRUE)
+        return image.at([*at[:2], *place], inside)
+
+    def _input(self, result: Sequence[Index], channel: Index, tap: Sequence[Index]) -> Expr:
+        at = [result[0], result[1] // self.outputs * self.inputs + channel, *result[2:]]
+        return self._shifted(self.x, at, tap, 1)
+
+    def _sum(self, shape: Sequence[Any], over: Sequence[Any], term: Any) -> Array:
+        rank, body = self.rank, lambda at: term(at[: self.rank], *at[self.rank :])
+        dims = range(rank, rank + len(over))
+        return self.cx.reduce("sum", [*shape, *over], dims, body, MAX_UNROLLED_WINDOW)[0].reshape(shape)
+
+    def forward(self) -> Array:
+        term = lambda at, channel, *tap: (
+            self._input(at, channel, tap) * self.weight.at([at[1], channel, *tap])
+        )
+        return self._sum(self.cx.out.shape, self.weight.shape[1:], term)
+
+    def input_gradient(self, grad: Array) -> Array:
+        def term(at: list[Index], member: Index, *tap: Index) -> Expr:
+            output = at[1] // self.inputs * self.outputs + member
+            share = self._shifted(grad, [at[0], output, *at[2:]], tap, -1)
+            return share * self.weight.at([output, at[1] % self.inputs, *tap])
+
+        return self._sum(self.x.shape, [self.outputs, *self.weight.shape[2:]], term)
+
+    def weight_gradient(self, grad: Array) -> Array:
+        def term(at: list[Index], image: Index, *place: Index) -> Expr:
+            return grad.at([image, at[0], *place]) * self._input([image, at[0], *place], at[1], at[2:])
+
+        return self._sum(self.weight.shape, [grad.shape[0], *grad.shape[2:]], term)
