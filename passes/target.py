@@ -32,6 +32,7 @@ class Target:
     # From a Builder, a Chain, its Hidden columns and the buffers needed later: whether it added the chain as
     # kernels of its own. Any other chain gets a loop over blocks, if its product has `loop_bytes`.
     tile_chain: Callable[[Any, Any, Any, Any], bool] | None = None
+    tiled_depth_bytes: int = 0  # of a row of an operand, in the deepest product that it takes
     loop_bytes: int = 0
     invariant: bool = False  # no result's bits may depend on sizes, fusions or threads
 

@@ -40,7 +40,8 @@ class Tiled(Absorbing):
         tile, result = self.of(call), call.produces[0]
         store = next(each for each in tile.stores if each.buffer is result)
         others = [load for load in nest.loads if load.buffer is not result]
-        if len(others) > MAX_EPILOGUE_LOADS or {*tile.writes} & {load.buffer.memory for load in others}:
+        own = {buffer.memory for buffer in tile.writes}
+        if len(others) > MAX_EPILOGUE_LOADS or any(load.buffer.memory in own for load in others):
             return None
         loops = sorted(nest.outer, key=lambda var: -sizes.hint(index.factor(var)))
         coords = unflatten(store.index, [var.extent for var in loops])

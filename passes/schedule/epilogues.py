@@ -37,7 +37,9 @@ def _position(node: Node) -> int:
 
 
 def _may_absorb(step: Nest | Call) -> bool:
-    return isinstance(step, Call) and (isinstance(step.target, Absorbing) or has_library_epilogues(step))
+    if not (isinstance(step, Call) and step.produces):
+        return False
+    return isinstance(step.target, Absorbing) or has_library_epilogues(step)
 
 
 class _Uses:

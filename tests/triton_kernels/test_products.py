@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import compilebackend
 from compilebackend import devices, pipeline
@@ -95,8 +96,8 @@ def quantised_layer(name, rows, columns, depth, dtype=torch.float16):
 @pytest.mark.parametrize(
     ("name", "rows", "depth"),
     [
-        ("int8", 20, 160),
-        ("int4", 16, 256),
+        ("int4", 20, 96),
+        pytest.param("int8", 20, 160, marks=long),
         *(pytest.param(name, 9, 256, marks=long) for name in FORMATS),
         pytest.param("int4", 150, 96, marks=long),
     ],
@@ -139,11 +140,13 @@ def test_any_number_of_rows_needs_one_compile(cuda):
 
 
 @long
-def test_a_gathered_weight_keeps_its_range_check(simulator):
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_gathered_weight_keeps_its_range_check(simulator, rows):
     fn = lambda x, experts, chosen: x @ experts[chosen].to(x.dtype)
-    x, experts = randn(2, 16, 64) / 64, codes(-128, 128, 5, 64, 48, dtype=torch.int8)
-    (compiled,) = check(fn, x, experts, torch.tensor([4, 1], device="cuda"), kernels=1, **HALF)
-    assert tiles(compiled) and "device_assert" in compiled.artifacts[compiled.kernels[0]].source
+    x, experts = randn(2, rows, 1024) / 1024, codes(-128, 128, 3, 1024, 272, dtype=torch.int8)
+    (compiled,) = check(fn, x, experts, torch.tensor([2, 1], device="cuda"), **HALF)
+    assert not calls(compiled) and largest(compiled) < experts[0].nbytes / 2
+    assert "device_assert" in compiled.artifacts[compiled.kernels[0]].source
 
 
 @long
@@ -239,6 +242,43 @@ def test_a_deep_head_loops_around_the_library_inside_a_cuda_graph(simulator):
     assert (
         isinstance(calls(seen[0])[0].target, Blocks) and not tiles(*seen) and simulator.counts().graph_replays
     )
+
+
+@long
+@pytest.mark.usefixtures("small_products_are_wide")
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_skips_by_each_sequences_documents(cuda):
+    documents = torch.arange(320, device=cuda).view(2, 160) // 70
+    keep = lambda b, h, i, j: (i >= j) & (documents[b, i] == documents[b, j])
+    mask = create_block_mask(keep, 2, None, 160, 160, cuda)
+
+    def fn(q, k, v, slopes):
+        biased = lambda score, b, h, i, j: score - slopes[h] * (i - j) / 64
+        return flex_attention(q, k, v, biased, mask, enable_gqa=True)
+
+    qkv = [randn(2, count, 160, 16, grad=True) for count in (4, 2, 2)]
+    for compiled in check(fn, *qkv, randn(4), **HALF):
+        assert tiles(compiled) and not calls(compiled)
+        assert all(kernel.nests[0].visible for kernel in tiles(compiled))
+
+
+@long
+@pytest.mark.usefixtures("small_products_are_wide")
+def test_a_language_model_trains_without_its_scores_or_its_logits(cuda):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=501, num_hidden_layers=1, attn_implementation="eager", **sizes
+    )
+
+    class Loss(transformers.LlamaForCausalLM):
+        def forward(self, ids):
+            return super().forward(ids, labels=ids, use_cache=False).loss
+
+    for compiled in check(
+        Loss(config).to(cuda), codes(0, 501, 2, 150, dtype=torch.int64), atol=1e-4, rtol=1e-3
+    ):
+        assert len(tiles(compiled)) >= 2 and largest(compiled) < 150 * 150 * 4
 
 
 @long

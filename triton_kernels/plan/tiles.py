@@ -18,6 +18,7 @@ from compilebackend.triton_kernels.plan.totals import tile_passes
 
 MIN_BLOCK = 16  # of any side of a `tl.dot`, and the rows that one warp multiplies
 OWNED_BLOCK = 64  # the rows of one warp group's instruction
+DEPTH_BYTES = 512  # of a row of a chain's operands: longer ones leave the registers, and cuBLAS is faster
 MAX_HELD = 256  # columns of sums in one program, which then take half of a thread's registers
 MATRIX_REGISTERS = 176  # of a thread's 255; the rest are for addresses, statistics and temporaries
 IN_FLIGHT_BYTES = 32 << 10  # of one program, for the GPU's bandwidth to be reached with one on each processor
@@ -65,7 +66,7 @@ def plan_tile(tile: Tile, gpu: Gpu, choice: Choice) -> TilePlan:
     wide = itemsize == 2 and plenty and (is_chain or held > 64)
     warps = choice.warps or (8 if wide or (not cores and held > 32) else 4)
     owned = MIN_BLOCK * warps if cores else OWNED_BLOCK
-    depth = 512 // itemsize if cores else MIN_BLOCK
+    depth = DEPTH_BYTES // itemsize if cores else MIN_BLOCK
 
     if not cores:  # a thread then loads its operands for a whole turn at once
         usual = 32 if sum(map(tile.is_total, dots)) < 2 else MIN_BLOCK

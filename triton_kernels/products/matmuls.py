@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from compilebackend.passes.ir.arrays import Array, identity
 from compilebackend.passes.ir.index import Div, Index, Mod, Var
 from compilebackend.passes.ir.nests import Origin, Store
 from compilebackend.passes.ir.products import Matmul
+from compilebackend.passes.ir.ranges import decided
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.steps import Stage
@@ -37,7 +39,7 @@ class Operands:
     """A matmul's two, with the quantised ones as the formulas that they come from."""
 
     def __init__(self, cx: Builder, matmul: Matmul) -> None:
-        self.cx, self.matmul, self.origins = cx, matmul, list[Origin]()
+        self.cx, self.matmul, self.origins = cx, matmul, list(matmul.stage.origins)
         self.values = [self._dequantised(*each) for each in zip(matmul.dot.args, matmul.operand_axes)]
         self.quantised = [value is not read for value, read in zip(self.values, matmul.dot.args)]
         self.packing = self._packing()
@@ -56,7 +58,7 @@ class Operands:
         if not (small and codes * MAX_PACKED >= count > 0 and len(parts) <= MAX_VALUES):
             return read
         self.origins += origins
-        return Rewriter(visit=_without_conversions)(value)
+        return Rewriter(visit=lambda each: _without_conversions(decided(each)))(value)
 
     def _packing(self) -> int:
         """How many neighbours along the depth come from one integer."""
@@ -141,6 +143,7 @@ def as_stream(operands: Operands) -> Array:
 
     shape = [*(var.extent for var in outer), sizes.floor_div(matmul.depth.extent, operands.packing)]
     sums = cx.sum(shape, [len(outer)], term)
+    cx.add(dataclasses.replace(cx.graph.steps.pop(), origins=tuple(operands.origins)))  # type: ignore[arg-type]
     return sums.reshape(shape[:-1])
 
 
@@ -168,8 +171,9 @@ def as_tile(gpu: Gpu, operands: Operands) -> Array:
         shape, torch.float32 if parts else matmul.stage.buffer.dtype, sizes.dense_strides(shape)
     )
     place = tiling.position(cx, result, [*(var.index for var in parts), *(mapping[var] for var in outer)])
-    origins = (*operands.origins, *matmul.stage.origins)
     tf32 = tiling.follows_tf32(gpu)
-    tiling.add_tile(cx, Tile(loops[:-1], loops[-1:], (Store(result, place, sums),), origins, tf32=tf32))
+    tiling.add_tile(
+        cx, Tile(loops[:-1], loops[-1:], (Store(result, place, sums),), tuple(operands.origins), tf32=tf32)
+    )
     whole = Array.of(result)
     return cx.sum(shape, [0], whole.at).reshape(shape[1:]) if parts else whole

@@ -14,6 +14,7 @@ from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Index, Var, flatten
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.products import Matmul
+from compilebackend.passes.ir.ranges import decided
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Size, hint
 from compilebackend.passes.ir.steps import Stage
@@ -21,10 +22,9 @@ from compilebackend.passes.ir.values import Expr
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.products.chains import reads_of
 from compilebackend.passes.products.columns import on_positions
-from compilebackend.triton_kernels.plan.tiles import MAX_HELD, MIN_BLOCK
+from compilebackend.triton_kernels.plan.tiles import DEPTH_BYTES, MIN_BLOCK
 from compilebackend.triton_kernels.products import tiling
 
-MAX_DEPTH = 256  # the operands of a deeper product do not stay in registers, and the library is faster
 MAX_PRODUCTS = 4  # blocks of scores that one turn can hold
 
 
@@ -50,7 +50,7 @@ class Readers:
         def down_to_products(read: Expr) -> Expr:
             source = self.wide.get(read.buffer) if read.op == "read" else None
             if source is None or source.value.has_dot:
-                return read
+                return decided(read)  # Triton pipelines no loop that has a check in it
             if source.inner:
                 raise tiling.Untileable(f"{source.origins[-1].operator} leaves it as large")
             origins.extend(source.origins)
@@ -102,7 +102,7 @@ class Readers:
         matmul = Matmul.of(self.wide[read.buffer])
         assert matmul is not None
         stage, extent = matmul.stage, matmul.depth.extent
-        if hint(extent) > MAX_DEPTH or not self.wide.keys().isdisjoint(stage.reads):
+        if hint(extent) * matmul.dtype.itemsize > DEPTH_BYTES or not self.wide.keys().isdisjoint(stage.reads):
             raise tiling.Untileable("its operands do not fit the registers")
         depth = self.depths.setdefault(extent, Var(1 + len(self.depths), extent, True))
         mapping, operands = dict(zip(stage.outer, read.indices)), []
@@ -152,7 +152,8 @@ def _line_up(stage: Stage, read: Expr) -> tuple[tiling.Loops, dict[Var, Index], 
     held = [var for var in left if matmul and var in stage.outer[-2:]]
     other = [var for var in (*along, *left) if var not in streamed and var not in held]
     loops, mapping = tiling.Loops.merging(batch=batch, other=other, owned=owned, held=held, streamed=streamed)
-    if _is_short(streamed) or not owned or hint(loops.held.extent) > MAX_HELD:
+    too_wide = matmul and hint(loops.held.extent) * matmul.dtype.itemsize > DEPTH_BYTES
+    if _is_short(streamed) or not owned or too_wide:
         raise tiling.Untileable(f"the results of {stage.origins[-1].operator} do not fit the registers")
     return (
         loops,

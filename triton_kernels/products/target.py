@@ -10,7 +10,8 @@ import torch
 from compilebackend.passes.target import Target
 from compilebackend.triton_kernels.plan import target
 from compilebackend.triton_kernels.plan.gpu import gpu_of
-from compilebackend.triton_kernels.products import chains, matmuls
+from compilebackend.triton_kernels.plan.tiles import DEPTH_BYTES
+from compilebackend.triton_kernels.products import chains, matmuls, tiling
 
 
 def target_for(device: torch.device | str) -> Target:
@@ -20,4 +21,5 @@ def target_for(device: torch.device | str) -> Target:
         target.target_for(device),
         multiply=functools.partial(matmuls.multiply, gpu),
         tile_chain=functools.partial(chains.tile_chain, gpu),
+        tiled_depth_bytes=DEPTH_BYTES * tiling.has_tiles(gpu),
     )

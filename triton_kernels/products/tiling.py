@@ -13,7 +13,6 @@ from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Index, Var, flatten, unflatten
 from compilebackend.passes.ir.nests import Origin
-from compilebackend.passes.ir.ranges import decided
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.steps import Stage
@@ -112,7 +111,7 @@ def add_tile(cx: Builder, tile: Tile) -> None:
 
     def load(read: Expr) -> Expr:
         if read.op != "read":
-            return decided(read)  # Triton pipelines no loop that has a check in it
+            return read
         return values.access("load", read.buffer, position(cx, read.buffer, read.indices), read.mask)
 
     tile = dataclasses.replace(

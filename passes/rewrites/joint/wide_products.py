@@ -59,8 +59,9 @@ def recompute_wide_products(joint: Graph, targets: Callable[[torch.device], Targ
             if target and not target.invariant and shape.is_wide(target.wide_bytes // fake.itemsize):
                 region = _region(node, shape)
                 has_loss = any(_name(user) in _LOSSES for each in region for user in each.users)
-                looped = has_loss and shape.is_wide(target.loop_bytes // fake.itemsize)
-                if looped or shape.depth <= MAX_CHEAP_DEPTH:
+                looped = shape.is_wide(target.loop_bytes // fake.itemsize)
+                tiled = shape.depth * _right_operand(node).meta["val"].itemsize <= target.tiled_depth_bytes
+                if tiled or (looped and (has_loss or shape.depth <= MAX_CHEAP_DEPTH)):
                     _recompute(joint, region, shape)
 
 
