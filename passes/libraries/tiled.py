@@ -12,7 +12,7 @@ from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.renaming import Renaming
 from compilebackend.passes.ir.rewrite import Rewriter
-from compilebackend.passes.ir.steps import Call, Graph, Strided
+from compilebackend.passes.ir.steps import Call, Graph, Strided, Variable
 from compilebackend.passes.ir.tiles import Tile
 from compilebackend.passes.libraries.routines import Absorbing
 
@@ -55,9 +55,10 @@ def call_of(tile: Tile) -> Call:
     """An epilogue can follow the tile's first result."""
     added_to = tuple(buffer for buffer in tile.writes if buffer.version)
     results = [buffer for buffer in tile.writes if not buffer.version]
+    tensors = (Strided(Array.of(buffer)) for buffer in (*tile.reads, *(each.storage for each in added_to)))
     return Call(
         Tiled(tile),
-        tuple(Strided(Array.of(buffer)) for buffer in (*tile.reads, *(each.storage for each in added_to))),
+        (*tensors, *map(Variable, tile.variables)),
         {},
         results[0] if len(results) == 1 else results,
         tile.origins[0],

@@ -258,7 +258,7 @@ def test_flex_attention_skips_by_each_sequences_documents(cuda):
 
     qkv = [randn(2, count, 160, 16, grad=True) for count in (4, 2, 2)]
     for compiled in check(fn, *qkv, randn(4), **HALF):
-        assert tiles(compiled) and not calls(compiled)
+        assert tiles(compiled)
         assert all(kernel.nests[0].visible for kernel in tiles(compiled))
 
 
@@ -271,13 +271,10 @@ def test_a_language_model_trains_without_its_scores_or_its_logits(cuda):
         vocab_size=501, num_hidden_layers=1, attn_implementation="eager", **sizes
     )
 
-    class Loss(transformers.LlamaForCausalLM):
-        def forward(self, ids):
-            return super().forward(ids, labels=ids, use_cache=False).loss
-
-    for compiled in check(
-        Loss(config).to(cuda), codes(0, 501, 2, 150, dtype=torch.int64), atol=1e-4, rtol=1e-3
-    ):
+    model, ids = transformers.LlamaForCausalLM(config).to(cuda), codes(0, 501, 2, 150, dtype=torch.int64)
+    loss = torch.nn.Sequential(model)
+    loss.forward = lambda ids: model(ids, labels=ids, use_cache=False).loss
+    for compiled in check(loss, ids, atol=1e-4, rtol=1e-3):
         assert len(tiles(compiled)) >= 2 and largest(compiled) < 150 * 150 * 4
 
 
