@@ -199,6 +199,8 @@ def _function_name(value: Any) -> str:
     """Only for the functions and classes of Python and torch, whose code the versions pin down."""
     owner = getattr(value, "__objclass__", None)  # of a method written in C
     module, name = str(getattr(owner or value, "__module__", "")), str(getattr(value, "__name__", ""))
+    if module.startswith("compilebackend.passes.") and getattr(sys.modules[module], name, None) is value:
+        return f"{module}.{name}"  # a rewrite put it there, and our source is in every key
     if module.partition(".")[0] in ("torch", *_STANDARD_MODULES):
         if inspect.isbuiltin(value) or (owner and inspect.ismethoddescriptor(value)):
             return f"{module}.{value.__qualname__}"

@@ -18,6 +18,7 @@ from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_ass
 from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments
 from compilebackend.passes.rewrites.dynamo.flex_attention import spell_out_flex_attention
 from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
+from compilebackend.passes.rewrites.dynamo.recurrent import batch_weight_gradients, split_layers
 from compilebackend.passes.rewrites.joint.cross_entropy import recompute_log_probabilities
 from compilebackend.passes.rewrites.joint.duplicates import merge_duplicates
 from compilebackend.passes.rewrites.joint.partition import drop_aliases, forbid_second_draws, partition
@@ -38,12 +39,14 @@ def rewrite_received(module: GraphModule) -> bool:
     """Dynamo's graph, also where it goes on to run uncompiled. If true, the caller enters inference mode."""
     in_inference_mode = hoist_inference_mode(module)
     drop_self_assignments(module)
+    split_layers(module)
     return in_inference_mode
 
 
 def rewrite_dynamo(module: GraphModule) -> None:
     """Dynamo's graph, before autograd derives a backward from it."""
     spell_out_associative_scans(module)
+    batch_weight_gradients(module)
     spell_out_flex_attention(module)
 
 
