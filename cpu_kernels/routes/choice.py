@@ -22,7 +22,8 @@ MKL_LEAD = 0.05  # of the multiplications
 MKL_PACKING = 16  # for each element of an operand, beyond ours, which is overlapped with its prefetching
 MKL_RESULT = 32  # for each of the result: the pass over it that an epilogue saves
 MIN_SWAPPED_ELEMENTS = 1 << 16  # a smaller weight is packed from the cache, at little cost
-SWAPPED_RESULT = 64  # for each element of a result that has to be transposed
+SWAPPED_RESULT = 48  # for each element of a result that has to be transposed
+SWAP_MARGIN = 1.05  # what the epilogue is worth that such a result may lose
 
 
 def has_routine(dtype: torch.dtype) -> bool:
@@ -45,5 +46,7 @@ def swapping_pays(shape: Shape, tile: Tile) -> bool:
     swapped = padded + SWAPPED_RESULT * shape.rows / shape.depth
     usual = shape.rows + PACKING_COST * tile.lanes
     return (
-        tile.reads_in_place and shape.columns * shape.depth >= MIN_SWAPPED_ELEMENTS and 1.1 * swapped < usual
+        tile.reads_in_place
+        and shape.columns * shape.depth >= MIN_SWAPPED_ELEMENTS
+        and SWAP_MARGIN * swapped < usual
     )
