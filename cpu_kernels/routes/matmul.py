@@ -154,8 +154,9 @@ def _with_computed_operand(cx: Builder, a: Array, b: Array) -> Array | None:
     """The computed one becomes the routine's first, as (a b)' = b' a'."""
     if weight := worth_fusing(cx, swapped(b), a.shape[-2]):
         return _as_reduction(cx, a, weight) if has_few_rows(a) else swapped(by_slabs(cx, weight, swapped(a)))
-    if (first := worth_fusing(cx, a, b.shape[-1])) and sizes.hint(b.shape[-1]) >= MIN_ROWS:
-        return by_slabs(cx, first, b)
+    if first := worth_fusing(cx, a, b.shape[-1]):
+        few = has_few_rows(other := swapped(b))
+        return swapped(_as_reduction(cx, other, first)) if few else by_slabs(cx, first, b)
     return None
 
 

@@ -42,7 +42,7 @@ def _route(cx: Builder, matmul: Matmul) -> None:
             matmul = Matmul(stage, matmul.dot)
         sums = _by_library(cx, a, b, bias)
     last, buffer = cx.graph.steps[-1], stage.buffer
-    like = (sums.buffer.shape, sums.buffer.strides, sums.dtype) == (
+    like = sums.is_whole and (sums.buffer.shape, sums.buffer.strides, sums.dtype) == (
         buffer.shape,
         buffer.strides,
         buffer.dtype,

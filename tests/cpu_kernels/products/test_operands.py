@@ -10,7 +10,7 @@ from torch import rand, randint, randn
 from compilebackend.cpu_kernels.llvm.host import Host, compiling
 from compilebackend.cpu_kernels.products import routine
 from compilebackend.cpu_kernels.products.problem import Tile
-from compilebackend.cpu_kernels.routes import operands
+from compilebackend.cpu_kernels.routes import matmul, operands
 from compilebackend.passes.ir.steps import Call
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, products
@@ -66,6 +66,16 @@ def test_one_program_serves_any_rows_and_threads():
             torch.testing.assert_close(compiled(x, *weights), int4_linear(x, *weights), **CLOSE)
     finally:
         torch.set_num_threads(threads)
+
+
+def test_a_square_result_is_transposed_back():
+    assert products(check(lambda x, w: x @ (w / 500), randn(64, 300), int8(300, 64), **CLOSE))[0].prologue
+
+
+@pytest.mark.parametrize("columns", [1, 9])
+def test_the_weight_may_come_first(columns):
+    seen = check(lambda w, x: ((w / 500) @ x).cumsum(0), int8(100, 300), randn(300, columns), **CLOSE)
+    assert_never_written(seen, 100 * 300)
 
 
 def test_batches_symbolic_sizes_and_odd_strides():
@@ -190,3 +200,11 @@ def test_the_models_that_torchao_makes(form):
     seen = check(lambda x: model(x), randn(8, 512), **CLOSE)
     assert_never_written(seen, 512 * 300)
     assert products(seen)[0].prologue
+
+
+@pytest.mark.long
+def test_the_tiles_of_avx512_read_the_same_slabs(monkeypatch):
+    monkeypatch.setattr(matmul, "tile", lambda: Tile(12, 16))
+    fn = lambda x, packed, scales, a, b: (int4_linear(x, packed, scales), torch._int_mm(a, b))
+    seen = check(fn, randn(37, 832), *int4_weights(211, 832), int8(35, 1030), int8(1030, 50), **CLOSE)
+    assert [each.tile.lanes for each in products(seen)] == [16, 16]
