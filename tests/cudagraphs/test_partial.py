@@ -249,6 +249,8 @@ def test_auto_leaves_room_for_calls_that_are_not_captured(meter, monkeypatch):
     fast, x = torch.compile(chain, backend="cb"), torch.eye(128, device="cuda")
     before, total = torch.cuda.memory_reserved(), torch.cuda.mem_get_info()[1]
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (0, total))
+    # Nor is there room in the segments that earlier tests left partly used.
+    monkeypatch.setattr(torch.cuda, "memory_allocated", torch.cuda.memory_reserved)
     for _ in range(WARM):
         close(fast(x, 12), x)
     assert (meter.replays, meter.skips) == (0, {Reason.OUT_OF_MEMORY.value})

@@ -1,5 +1,7 @@
 """The private names behind CUDA graphs still do what cb takes them to do."""
 
+import sys
+
 import pytest
 import torch
 
@@ -50,7 +52,10 @@ def test_record_stream_is_heard(cuda):
         (torch.backends.cudnn, "enabled"),
     ],
 )
-def test_a_public_switch_shows_in_the_kernel_choices(owner, name):
+def test_a_public_switch_shows_in_the_kernel_choices(owner, name, monkeypatch):
+    monkeypatch.setattr(
+        sys.modules["torch.backends"].m, "__allow_nonbracketed_mutation_flag", True
+    )  # OpInfo clears it
     before = switches.kernel_choices()
     setattr(owner, name, not getattr(owner, name))
     after = switches.kernel_choices()
