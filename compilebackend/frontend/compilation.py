@@ -18,16 +18,18 @@ from compilebackend.frontend.collector import full_collections_postponed
 from compilebackend.frontend.executable import Executable, for_aot_autograd
 from compilebackend.frontend.graph_cache import GraphCache
 from compilebackend.frontend.packing import Packer
+from compilebackend.frontend.pasting import Paster, Unsure
 from compilebackend.frontend.region_cache import compiled_or_found
+from compilebackend.frontend.repeats import find_repeats
 from compilebackend.passes.context import Context
-from compilebackend.passes.diagnostics import report_internal_error, timed
+from compilebackend.passes.diagnostics import log, report_internal_error, timed
 from compilebackend.passes.memo import Memo
 from compilebackend.passes.regions import Region, Role
 from compilebackend.passes.rewrites.order import rewrite_dynamo, rewrite_joint
 from compilebackend.passes.rewrites.tracing.expanded_targets import INTO_COPIES
 from compilebackend.program.program import Boxed
 from compilebackend.settings import Settings
-from compilebackend.torch_private import aot_autograd
+from compilebackend.torch_private import aot_autograd, dynamo
 
 _QUIET_TOPICS = frozenset({"time", "cache"})  # the others describe work that a hit skips
 
@@ -55,12 +57,26 @@ class Compilation:
             self.find_shortcut = functools.partial(direct.find, graph, inputs, direct.modes_are_on())
             try:
                 with cache.serving(graph) if cache else contextlib.nullcontext():
-                    wrapped = self._trace(graph, inputs)
+                    wrapped = self._trace_repeats_once(graph, inputs)
             finally:
                 self.find_shortcut = lambda: None  # it would keep the user's tensors alive
         facts, self.facts = self.facts or (cache and cache.facts), None
         compiled = direct.call_directly(*self.direct, wrapped) if self.direct else wrapped
         return compiled, aot_autograd.written_inputs(facts, len(inputs))
+
+    def _trace_repeats_once(self, graph: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+        uses = functools.cache(lambda: find_repeats(graph))  # a hit in the cache never asks
+        graph.cb_runner = lambda interpreter, run_node: Paster(uses(), interpreter, run_node)
+        try:
+            return self._trace(graph, inputs)
+        except Exception as error:
+            is_fault = self.settings.strict and not isinstance(error, Unsure)
+            if is_fault or self.facts or dynamo.is_steered_by(error):
+                raise
+            log("fallback", f"tracing again with no repeat pasted: {str(error).partition(chr(10))[0]}")
+        finally:
+            del graph.cb_runner
+        return self._trace(graph, inputs)
 
     def _trace(self, graph: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
         return aot_autograd.trace(

@@ -76,6 +76,8 @@ class GraphCache:
     @giving_up("graph traced again")
     def key(self, fakes: Sequence[Any], static_inputs: Any) -> str:
         """Dynamo's own example values show each input as it is after the graph has run."""
+        if self._slots:  # it is being traced a second time
+            return self._slots[0][0]
         history = [autograd_cache.history(each) for each in fakes if isinstance(each, torch.Tensor)]
         self._fingerprint.add(list(fakes), history, static_inputs)
         key, hints = self._fingerprint.digest(), self._fingerprint.hints

@@ -43,6 +43,8 @@ def install(backend: Any) -> None:
     patches.on_skipping_recurrent(_tell_of_recurrent)
     patches.before_functionalizing(_respelling)
     patches.after_tracing(rewrite_traced)
+    patches.around_each_node()
+    patches.skip_unread_listings()
     patches.replace_decompositions({**UPSAMPLING, **MARGIN_LOSSES})
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -115,6 +116,32 @@ def after_tracing(mend: Function) -> None:
         return module
 
     _patch(graph_capture, "_create_graph", create_graph)
+
+
+def around_each_node() -> None:
+    """A graph may have `cb_runner(interpreter, run_node)`, whose result runs its nodes for AOTAutograd."""
+    from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+
+    def run_node(stock: Function, interpreter: Any, node: Any) -> Any:
+        if (make := getattr(interpreter.module, "cb_runner", None)) is None:
+            return stock(interpreter, node)
+        if not hasattr(interpreter, "cb_run"):
+            interpreter.cb_run = make(interpreter, functools.partial(stock, interpreter))
+        return interpreter.cb_run(node)
+
+    _patch(PropagateUnbackedSymInts, "run_node", run_node)
+
+
+def skip_unread_listings() -> None:
+    """AOTAutograd prints each graph for a log that is off, and for its cache. Ours keeps no such text."""
+    from torch._logging._internal import trace_log
+
+    def print_readable(stock: Function, *args: Any, **kwargs: Any) -> str:
+        caller = sys._getframe(2).f_code
+        is_for_log = caller.co_name.startswith("_log_") and caller.co_filename.endswith("graph_compile.py")
+        return "" if is_for_log and not trace_log.handlers else stock(*args, **kwargs)
+
+    _patch(torch.fx.GraphModule, "print_readable", print_readable)
 
 
 def replace_decompositions(kernels: dict[Any, Function]) -> None:

@@ -122,7 +122,9 @@ def _attribute(cx: Builder, node: Node, value: Any) -> Any:
         user.target.name() if isinstance(user.target, HigherOrderOperator) else "" for user in node.users
     }
     if isinstance(value, GraphModule) and users <= {*CONTROL_FLOW}:
-        value = Subgraph(cx.options.compile_subgraph(value))
+        if value not in cx.memo:  # each use of a `nested_compile_region` names it again
+            cx.memo[value] = Subgraph(cx.options.compile_subgraph(value))
+        value = cx.memo[value]
     cx.graph.constants[name := cx.name("const")] = value
     return Variable(name)
 
