@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import demo, derivatives, gpu_machine, leaks, operators, products
+from benchmarks import demo, derivatives, gpu_machine, leaks, operators, peak, products
 from benchmarks.suites import SUITES
 from compilebackend.tools import cli
 from compilebackend.tools.bench.accuracy import Judge
@@ -51,6 +51,12 @@ def test_the_demo_prints_times_error_and_kernels(monkeypatch, capsys):
     lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
     assert {"eager", "cb"} <= lines.keys() and int(lines["kernels"]) > 0
     assert float(lines["error"].split()[0]) < 1e-5
+
+
+def test_a_product_is_reported_as_a_share_of_the_peak(capsys):
+    peak.main(["64x96x128", "--seconds", "0"])
+    shape, speed, *shares = capsys.readouterr().out.splitlines()[-1].split()
+    assert shape == "64x96x128" and float(speed) > 0 and [each[-1] for each in shares] == ["%", "%"]
 
 
 def test_ten_thousand_calls_leak_nothing_and_a_leak_would_show():

@@ -145,8 +145,9 @@ def _as_reduction(cx: Builder, a: Array, weight: Operand) -> Array:
         )
         return functools.reduce(operator.add, each)
 
-    cx.sum([*shape, steps], [len(shape)], term)
-    stage = dataclasses.replace(cx.graph.steps.pop(), origins=(*weight.origins, cx.origin))
+    sums = cx.sum([*shape, steps], [len(shape)], term)
+    cx.graph.steps.pop()  # it is added again, as the work of the weight's operators too
+    stage = dataclasses.replace(cx.producers[sums.buffer], origins=(*weight.origins, cx.origin))
     return cx.add(stage).reshape(shape)
 
 

@@ -85,7 +85,7 @@ def int4_weights(cx: Builder, x: Array, packed: Array, group: int, scales: Array
     memory = packed.reshape([packed.numel])
 
     def weight(at: list[Index]) -> Expr:
-        position, half = _nibble(*at, depth, block)
+        position, half = _nibble(at[0], at[1], depth, block)
         byte = memory.at([position]).to(torch.int32)
         code = (byte >> values.as_value(half * 4, torch.int32)) & 15
         scale, zero = (scales.at([at[1] // group, at[0], which]) for which in (0, 1))

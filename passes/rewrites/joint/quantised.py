@@ -31,7 +31,8 @@ def recompute_dequantised(joint: Graph) -> None:
 
 def _behind(weight: Node) -> tuple[list[Node], list[torch.Tensor]]:
     """The steps from inputs of the graph to the weight, and those inputs. Nothing unless all can repeat."""
-    steps, inputs = [], []
+    steps: list[Node] = []
+    inputs: list[torch.Tensor] = []
     for node in (found := [weight]):
         if len(steps) > MAX_STEPS or "recompute" in node.meta or not is_static(node.meta.get("val")):
             return [], []
