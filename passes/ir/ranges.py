@@ -33,8 +33,9 @@ def _range(value: Expr, known: dict[Expr, Range]) -> Range | None:
     op, (a, b, *_) = value.op, [*map(known.get, value.args), None, None]
     if op == "const":
         return value.number, value.number
-    if op == "index" and value.index.bounds and all(type(end) is int for end in value.index.bounds):
-        return value.index.bounds
+    if op == "index":
+        low, high = value.index.bounds or (None, None)
+        return (low, high) if isinstance(low, int) and isinstance(high, int) else None
     if op in ("cast", "check"):
         return a
     if op == "where":

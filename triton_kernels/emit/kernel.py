@@ -37,8 +37,11 @@ def emit(kernel: Kernel, plan: KernelPlan) -> str:
     first = "0"
     for nest in plan.nests:
         scope.line(f"# {nest}")
+        if isinstance(scope, Plane):
+            print_tile(scope, "program")
+            break
         if len(plan.nests) == 1:
-            (print_tile if isinstance(scope, Plane) else _NestPrinter(nest).print)(scope, "program")
+            _NestPrinter(nest).print(scope, "program")
             break
         count = _product(scope, nest.grid_axes, nest.nest.parts or 1)
         static = first.isdecimal() and count.isdecimal()

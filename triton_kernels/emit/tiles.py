@@ -88,7 +88,7 @@ class Plane(Scope):
         return f"tl.dot({a}, {b}, {total}, input_precision={precision!r})"
 
     def _scores(self, product: Expr, total: str | None) -> str:
-        (a, b), (depth,), dtype, streamed = product.args, *product.attr, self.nest.streamed
+        (a, b), ((depth,), dtype), streamed = product.args, product.attr, self.nest.streamed
         left = self.operand(a, dtype, depth, self.down)
         return self.dot(
             left, f"tl.trans({self.turned(streamed, depth).operand(b, dtype, depth, streamed)})", total

@@ -177,7 +177,7 @@ class _Tiling:
 
     def _join(self, reader: Reader, loops: tiling.Loops, stores: list[Store]) -> _Group:
         """Puts the stores in a group that can come after all that they load, or else in a new one."""
-        by_rows, origins, watched = self._skips(reader), list(reader.origins), []
+        by_rows, origins, watched = self._skips(reader), list(reader.origins), list[Expr]()
 
         def inlined(read: Expr) -> Expr:
             recipe = self.recipes.get(read.buffer) if read.op == "read" else None
@@ -228,7 +228,9 @@ class _Tiling:
         return True
 
     def _finish(self, group: _Group) -> None:
-        loops, visible, alarms = group.loops, (), ()
+        loops = group.loops
+        visible: tuple[Expr, ...] = ()
+        alarms: tuple[Expr, ...] = ()
         if group.by_rows is not None and self.hidden:
             batch, row, column = variables(self.chain).values()
             over = [batch, row, column] if group.by_rows else [batch, column, row]

@@ -78,6 +78,7 @@ class Readers:
             return self._product(read, loops, origins)
 
         place = Rewriter(mapping, visit=multiplied)
+        total: Expr | None
         if matmul := Matmul.of(stage):
             a, b = (self._copied(place(each), origins) for each in matmul.dot.args)
             total = _oriented(a, b, loops.streamed, loops.held, loops.owned, matmul.dtype)
@@ -112,10 +113,8 @@ class Readers:
                 inside &= values.in_range(mapping[var], var.extent) if var in mapping else values.TRUE
             placed = Rewriter(mapping | {matmul.depth: depth.index}, inside)
             operands.append(placed(self._copied(operand, origins)))
-        rewriter = Rewriter(mapping, read.mask)
-        rewriter.done[matmul.dot] = _oriented(*operands, depth, loops.streamed, loops.owned, matmul.dtype)
-        if rewriter.done[matmul.dot].free & loops.held.free:
-            raise tiling.Untileable("a second product reads it along both of its axes")
+        (a, b), rewriter = operands, Rewriter(mapping, read.mask)
+        rewriter.done[matmul.dot] = _oriented(a, b, depth, loops.streamed, loops.owned, matmul.dtype)
         value = rewriter(stage.value)
         return value if read.mask is None else values.where(read.mask, value, 0)
 

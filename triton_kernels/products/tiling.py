@@ -43,7 +43,7 @@ class Loops(NamedTuple):
     @staticmethod
     def merging(**groups: Sequence[Var]) -> tuple[Loops, dict[Var, Index]]:
         """One variable for each group of a stage's loops, and those loops in terms of them."""
-        merged, mapping = [], {}
+        merged, mapping = [], dict[Var, Index]()
         for slot, name in enumerate(Loops._fields):
             extents = [var.extent for var in groups.get(name, ())]
             inner = name == "streamed"
