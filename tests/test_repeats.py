@@ -171,6 +171,10 @@ def test_a_write_that_nothing_announced_has_the_graph_traced_again(monkeypatch):
     assert pasted(stack(layer), *operands())[1] == 2
 
 
+def test_gradients_that_have_no_memory():
+    pasted(stack(lambda x, w: (x @ w).sgn() + x.sin()), *operands(True), fallbacks=["_efficientzerotensor"])
+
+
 def test_code_that_cb_does_not_know_turns_it_off():
     opaque = torch.compiler.allow_in_graph(lambda x: x + 1)
     assert pasted(lambda *args: opaque(stack(residual)(*args)), *operands()) == (0, 1)

@@ -19,7 +19,7 @@ from torch.fx.node import map_aggregate
 from compilebackend.frontend.repeats import Use
 from compilebackend.passes.diagnostics import counters
 from compilebackend.torch_private import tracer
-from compilebackend.torch_private.tensors import storage_id
+from compilebackend.torch_private.tensors import is_zero_tensor, storage_id
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -38,6 +38,8 @@ class _Places:
     def fake(self, old: Any) -> Any:
         if not isinstance(old, Tensor):
             return old
+        if old.layout is not torch.strided or is_zero_tensor(old):
+            raise Unsure("it has a sparse tensor, or one with no memory")
         base = self.memory.get(storage_id(old))
         if (
             old.is_conj()

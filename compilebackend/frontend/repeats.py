@@ -167,7 +167,8 @@ def _is_plain(value: Any) -> bool:
 
 
 def _sort(node: Node, training: bool) -> _Sort:
-    name, involved, literals = _name(node), (node, *node.all_input_nodes), []
+    name, involved = _name(node), (node, *node.all_input_nodes)
+    literals: list[Any] = []
     map_aggregate((node.args, node.kwargs), literals.append)
     if (
         not _is_torchs(node)
