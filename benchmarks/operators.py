@@ -30,7 +30,8 @@ ELEMENTS = 1 << 20  # of the first operand
 LIMIT = 1.3  # times eager's time
 NEGLIGIBLE = 30e-6  # seconds: such a call is mostly Dynamo's guards
 SAMPLES = 12  # that are tried, the largest first
-ROUNDS = 7
+ROUNDS, ROUND_SECONDS = 5, 0.005
+MAX_GROWTH = 16  # times the elements asked for, in any operand or result
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -45,7 +46,10 @@ def _enlarged(call: Any, dims: slice, elements: int, channels_last: bool) -> Any
     factor = math.ceil((elements / first.numel()) ** (1 / count))
 
     def larger(x: torch.Tensor) -> torch.Tensor:
-        large = x.detach().repeat([factor if extent in grown else 1 for extent in x.shape])
+        repeats = [factor if extent in grown else 1 for extent in x.shape]
+        if x.numel() * math.prod(repeats) > MAX_GROWTH * elements:
+            raise OverflowError
+        large = x.detach().repeat(repeats)
         if channels_last and x.dim() == 4:
             large = large.contiguous(memory_format=torch.channels_last)
         return large.requires_grad_(x.requires_grad)
@@ -66,37 +70,43 @@ def _calls(op: Any, sweep: Sweep, elements: int, channels_last: bool) -> Iterato
 
 
 def _step(fn: Callable[..., Any], call: Any) -> Callable[[], Any]:
-    leaves, seeds = [x for x in _tensors(call) if x.requires_grad], []
+    leaves = [x for x in _tensors(call) if x.requires_grad]
+    seeds: list[torch.Tensor] = []
 
     def step() -> Any:
         results = fn(*call[0], **call[1])
         if leaves and (roots := [x for x in _tensors(results) if x.requires_grad]):
             seeds[:] = seeds or map(torch.ones_like, roots)
             torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        return results
 
     return step
 
 
-def _seconds(step: Callable[[], Any]) -> float:
+def _seconds(step: Callable[[], Any], calls: int = 1) -> float:
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     start = clock()
-    step()
-    return clock() - start
+    for _ in range(calls):
+        step()
+    return (clock() - start) / calls
 
 
 def compare(op: Any, sweep: Sweep, elements: int, channels_last: bool) -> tuple[float, float] | None:
     """cb's time over eager's, and eager's seconds. None if there is nothing to time."""
     for call in _calls(op, sweep, elements, channels_last):
         try:
-            (eager := _step(op.op, call))()
+            results = (eager := _step(op.op, call))()
         except Exception:
+            continue
+        if any(x.numel() > MAX_GROWTH * elements for x in _tensors(results)):
             continue
         torch.compiler.reset()
         with pipeline.observing() as seen:
             (compiled := _step(torch.compile(lambda *a, **k: op.op(*a, **k), backend="cb"), call))()
         if any(each.fallbacks for each in seen) or not any(each.kernels for each in seen):
             return None
-        rounds = [(_seconds(compiled), _seconds(eager)) for _ in range(ROUNDS)]
+        calls = math.ceil(ROUND_SECONDS / max(_seconds(eager), NEGLIGIBLE))
+        rounds = [(_seconds(compiled, calls), _seconds(eager, calls)) for _ in range(ROUNDS)]
         return statistics.median(a / b for a, b in rounds), statistics.median(b for _, b in rounds)
     return None
 

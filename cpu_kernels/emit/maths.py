@@ -350,6 +350,11 @@ def _wide_erfc(x: Expr) -> Expr:
     return where(x < 0, 2 - tail, tail)
 
 
+def _wide_erfinv(x: Expr) -> Expr:
+    t = apply("sqrt", 6 - _wide_log2(1 - x * x)) - 4
+    return x * where(abs(x).eq(1), math.inf, _horner(t, fit.ERFINV_WIDE))
+
+
 def _turns(x: Expr) -> Expr:
     """|x| / (2 pi) less the nearest whole number. Whole turns are dropped while the sums are still exact."""
     turns = abs(x) * TURNS_PER_RADIAN[0]
@@ -423,6 +428,7 @@ FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr | Formula]]] = {
         "log10": _wide(lambda x: _wide_log2(x) * math.log10(2)),
         "pow": _wide(_wide_pow),
         "erfc": _wide(_wide_erfc),
+        "erfinv": _wide(_wide_erfinv),
         "sin": _wide(_wide_sin),
         "cos": _wide(_wide_cos),
         "tan": _wide(lambda x: _wide_sin(x) / _wide_cos(x)),

@@ -58,8 +58,8 @@ class _Network:
         code, lanes = self.code, self.lanes
         value = memory.load(code, self._vector(number), None, pure=False)
         for distance in distances:
-            ends = (code.op(op, value, self._partners(value, distance)) for op in ("@smin", "@smax"))
-            value = code.shuffle(*ends, (at + lanes * (at ^ distance < at) for at in range(lanes)))  # type: ignore[call-arg]
+            low, high = (code.op(op, value, self._partners(value, distance)) for op in ("@smin", "@smax"))
+            value = code.shuffle(low, high, (at + lanes * (at ^ distance < at) for at in range(lanes)))
         memory.store(code, self._vector(number), value, None)
         return state
 

@@ -72,6 +72,7 @@ OPS: dict[str, Op] = {
     **{name: _function(name, 20) for name in ("expm1", "log", "log2", "log10", "log1p", "tanh", "erf")},
     **{name: _function(name, 30) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh")},
     **{name: _function(name, 40) for name in ("asinh", "acosh", "atanh", "erfc", "lgamma")},
+    "erfinv": _function("erfinv", 40),  # float32 alone, since libm lacks it
     **{name: _function(name, 50, 2) for name in ("pow", "atan2", "fmod", "hypot", "nextafter")},
 }
 

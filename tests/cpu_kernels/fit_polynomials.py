@@ -76,6 +76,9 @@ def problems():
     yield "erfc(x) e^(x^2) = t P(t), t = 1 / (x + 3), 0 <= x <= 10.1", (y, t, t, y), {"ERFC_WIDE": (10, f64)}
     y = np.sin(TWO_PI * (x := grid(0, 0.25)))
     yield "sin(2 pi x) = x P(x^2), |x| <= 1/4", (y, x, x * x, y), {"SIN_WIDE": (5, f64)}
+    t = np.sqrt(6 - np.log2(erfc(y := grid(0, 3.84)) * (1 + (x := erf(y))))) - 4
+    form = "erfinv(x) = x P(t), t = sqrt(6 - log2(1 - x^2)) - 4, for a float32"
+    yield form, (y, x, t, y), {"ERFINV_WIDE": (16, f64)}
     y = erf(x := grid(0, 1))
     yield "erf(x) = x + x P(x^2), |x| <= 1", (y - x, x, x * x, y), {"ERF_64": (13, f64)}
     y = erfc(x := grid(1, 6))

@@ -20,7 +20,7 @@ BOUNDS = {
     torch.float32: {
         **dict.fromkeys(("max", "min"), 0),
         **dict.fromkeys(("acosh", "asinh", "atanh", "cos", "erfc", "hypot", "log10", "pow", "sin", "tan"), 1),
-        **dict.fromkeys(("acos", "exp", "exp2", "expm1", "log", "log1p", "rsqrt"), 2),
+        **dict.fromkeys(("acos", "erfinv", "exp", "exp2", "expm1", "log", "log1p", "rsqrt"), 2),
         **dict.fromkeys(("asin", "atan", "atan2", "cosh", "erf", "log2", "sinh", "tanh"), 3),
     },
     torch.float64: {

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -182,7 +181,7 @@ def convolution_backward(
     *geometry, wanted = args
     if stencils.suits(cx, x, weight, geometry) and grad.dtype == x.dtype:
         stencil = stencils.Stencil(cx, x, weight, geometry)
-        ways: Any = (stencil.input_gradient, stencil.weight_gradient, functools.partial(bias_gradient, cx))
+        ways: Any = (stencil.input_gradient, stencil.weight_gradient, lambda grad: bias_gradient(cx, grad))
         return [way(grad) if want else None for way, want in zip(ways, wanted)]
     _require_channels_last(cx, x, weight, geometry)
     results: list[Any] = [None, None]

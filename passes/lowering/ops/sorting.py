@@ -286,8 +286,8 @@ def kthvalue(cx: Builder, x: Array, count: Size, dim: int, _: bool) -> list[Arra
     if sizes.known_le(rows.length, MAX_NETWORK):
         key = _by_rank(cx, rows)
         return _decoded(cx, rows, cx.compute(rows.shape(1), rows.dtype, lambda at: key(at, count - 1)))
-    rows, (*_, keys) = _least(cx, rows, count)
-    return _decoded(cx, rows, keys.narrow(rows.dim, keys.shape[rows.dim] - 1, 1))
+    rows, pieces = _least(cx, rows, count)
+    return _decoded(cx, rows, pieces[-1].narrow(rows.dim, count - len(pieces), 1))
 
 
 @lowers("median.default median.dim nanmedian.default nanmedian.dim")

@@ -66,6 +66,8 @@ def _inverse_erf(p: Expr, q: Expr) -> Expr:
 
 
 def erfinv(x: Expr) -> Expr:
+    if x.dtype == torch.float32:
+        return apply("erfinv", x)
     return apply("copysign", _inverse_erf(abs(x), 1 - abs(x)), x)
 
 

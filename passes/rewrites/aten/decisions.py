@@ -22,7 +22,7 @@ _STEPS = """
     topk kthvalue nanmedian
     floor ceil trunc round frac frexp sign sgn heaviside remainder fmod floor_divide threshold hardshrink
 """.split()  # noqa: SIM905
-# These decide only if their second result, the positions, is used.
+# These decide only if their second result, the positions, is used, or orders their ties.
 _SELECTIONS = """
     max min sort median mode cummax cummin
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
@@ -75,7 +75,7 @@ def decided_by(node: Node) -> list[Node]:
     if name in _KINKS:
         return [node.args[5 if name == "elu_backward" else 1]]
     if name in _SELECTIONS:
-        decides = bool(items(node, 1))
+        decides = bool(items(node, 1) or node.kwargs.get("stable"))
     elif name in ("_to_copy", "copy"):
         decides = not _is_float(node)
     else:

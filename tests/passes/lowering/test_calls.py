@@ -115,7 +115,7 @@ def test_the_body_of_a_scan_is_compiled(device):
     check(fn, *args, fallbacks=["scan"])
 
 
-def test_an_associative_scan_fuses_and_has_the_gradient_of_its_loop(cuda):
+def test_an_associative_scan_fuses_and_has_the_gradient_of_its_loop(cuda, monkeypatch):
     def recurrence(a, b):
         if torch.compiler.is_compiling():
             return associative_scan(lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), (a, b), 0)[1]
@@ -124,12 +124,11 @@ def test_an_associative_scan_fuses_and_has_the_gradient_of_its_loop(cuda):
             states.append(factor * states[-1] + term)
         return torch.stack(states)
 
-    for length in (5, 2):  # the second is traced as a symbol
-        check(
-            recurrence,
-            *(torch.rand(length, 3, device=cuda, requires_grad=True) for _ in range(2)),
-            dynamic=None,
-        )
+    monkeypatch.setattr("compilebackend.passes.rewrites.dynamo.associative_scan.MIN_PADDED", 4)
+    operands = lambda length: [torch.rand(length, 3, device=cuda, requires_grad=True) for _ in range(2)]
+    check(recurrence, *operands(5), dynamic=None)
+    check(recurrence, *operands(3), dynamic=None)  # traced as a symbol
+    check(recurrence, *operands(2), dynamic=None, kernels=0)  # nothing new is compiled
 
 
 def test_effects_in_the_forward_and_the_backward():

@@ -79,6 +79,7 @@ def test_gradients():
         "sort": lambda x: x.sort(1).values,
         "topk": lambda x: x.topk(2, 0).values,
         "kthvalue": lambda x: x.kthvalue(3).values,
+        "kthvalue_by_sorting": lambda x: x.kthvalue(20).values,
         "median": lambda x: x.median(0).values,
         "median_of_all": lambda x: x.median(),
     }
