@@ -1,4 +1,4 @@
-"""Every rewrite of an FX graph, in the order in which they run, by the graph that each works on.
+"""The rewrites of FX graphs, in the order in which they run, by the graph that each works on.
 
 Those of frozen weights need the lowerings, and so have their order in `passes.freezing.order`.
 """
