@@ -297,11 +297,18 @@ class _NestPrinter:
         end = scope.size(extent)
         if row.peeled:
             end = scope.assign(f"tl.cast({end} // {row.block} * {row.block}, INDEX)", "end")
-        start = scope.fresh("start")
+        start, rotation = scope.fresh("start"), self.plan.rotation
+        head = f" + {scope.assign(scope.index(rotation.head), 'head')}" if rotation else ""
         body = scope.nested(self._loop(start, f"tl.full((), 0, INDEX), {end}, {row.block}"))
-        body.enter(row, start, masked=not row.peeled)
+        body.enter(row, start + head, masked=not row.peeled)
+        body.multiples = dict.fromkeys(rotation.streams, rotation.vector) if rotation else {}
         turn(body, start)
         if row.peeled:
             tail = scope.nested(f"if {end} < {scope.size(extent)}:")
             tail.enter(row, end)
+            if rotation:
+                moved = tail.assign(tail.names[row.var] + head, "r")
+                tail.names[row.var] = tail.assign(
+                    f"tl.where({moved} < {extent}, {moved}, {moved} - {extent})", "r"
+                )
             turn(tail, end)

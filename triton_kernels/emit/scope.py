@@ -43,6 +43,7 @@ class Scope:
         self.tile: tuple[Axis, ...] = ()
         self.approximate: frozenset[Expr] = frozenset()
         self.eviction: dict[Expr, str] = {}
+        self.multiples: dict[Index, int] = {}  # what a block's first address is known to be a multiple of
 
     def nested(self, header: str) -> Self:
         """The block under `header`, whose names end with it."""
@@ -208,6 +209,8 @@ class Scope:
 
     def _address(self, pointer: int, index: Index, free: int, block: bool, shift: str = "") -> str:
         offset = self.index(index) + shift
+        if index in self.multiples:
+            offset = f"tl.multiple_of({offset}, {self.multiples[index]})"
         text = f"p{pointer}" if offset == "0" else f"p{pointer} + ({offset})"
         return self.spread(text, index.free, free) if block else text
 

@@ -7,7 +7,7 @@ import enum
 from typing import NamedTuple
 
 from compilebackend.passes.ir import sizes
-from compilebackend.passes.ir.index import Var
+from compilebackend.passes.ir.index import Index, Var
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import Size
 
@@ -32,6 +32,14 @@ class Axis(NamedTuple):
         return sizes.ceil_div(self.var.extent, self.block)
 
 
+class Rotation(NamedTuple):
+    """A row of odd length is walked from its first aligned element, and its head joins its ragged tail."""
+
+    head: Index  # elements
+    vector: int  # elements, of which each whole block then starts at a multiple
+    streams: frozenset[Index]
+
+
 @dataclasses.dataclass(frozen=True)
 class NestPlan:
     """`nest` has one variable for each of `axes`. With `nest.parts`, programs loop over the first axis."""
@@ -43,6 +51,7 @@ class NestPlan:
     # Tuple state is merged block by block, not kept lane by lane: that saves an `exp` or a division each.
     merges_blocks: bool = False
     stages: int = 1  # of its loops: all but one are on their way into shared memory
+    rotation: Rotation | None = None
 
     @property
     def grid_axes(self) -> tuple[Axis, ...]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from compilebackend.passes.ir.index import INNER, Var
+from compilebackend.passes.ir.index import INNER, ZERO, Var, linear
 from compilebackend.passes.ir.nests import Nest, passes, with_primitive_reductions
 from compilebackend.passes.ir.reducers import PRIMITIVES
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.values import Expr
 from compilebackend.triton_kernels.plan.access import accesses, held_registers, registers
-from compilebackend.triton_kernels.plan.blocks import MAX_THREADS, Axis, NestPlan, Traversal, power_of_two
+from compilebackend.triton_kernels.plan.blocks import (
+    MAX_THREADS,
+    Axis,
+    NestPlan,
+    Rotation,
+    Traversal,
+    power_of_two,
+)
 from compilebackend.triton_kernels.plan.shapes import Shape, clamp, flattened, power_of_two_within
 
 LINE_BYTES = 128  # a cache line: what a tile should span along each contiguous axis
@@ -48,11 +55,28 @@ def plan_reduction(shape: Shape) -> NestPlan:
     if form is Traversal.PERSISTENT:
         return NestPlan(with_primitive_reductions(nest), form, axes, threads)
     if not shape.by_columns:
-        return NestPlan(nest, form, axes, threads, merges_blocks=True)
+        return NestPlan(nest, form, axes, threads, merges_blocks=True, rotation=_rotation(shape, nest, axes))
     # Accumulators fill the registers, which leaves room for few loads.
     return NestPlan(
         nest, form, axes, threads, stages=_stages(shape, flat, rows * inner.block, hint(inner.blocks))
     )
+
+
+def _rotation(shape: Shape, nest: Nest, axes: tuple[Axis, ...]) -> Rotation | None:
+    """For a program with one row, if all that streams along it is equally far from being aligned."""
+    row, vector = axes[-1], shape.vector
+    has_room = isinstance(row.var.extent, int) and row.var.extent % row.block >= vector - 1
+    if not (row.peeled and has_room) or axes[-2].block > 1 or row.block < vector or nest.has("scan"):
+        return None
+    streams = frozenset(each.index for each in (*nest.loads, *nest.stores) if each.index.free & INNER)
+    known = all(isinstance(size, int) for index in streams for size in index.sizes())
+    if not known or not all(index.is_affine and index.factor(row.var) == 1 for index in streams):
+        return None
+    starts = (index - row.var.index for index in streams)
+    heads = {
+        linear([(v, -hint(n) % vector) for v, n in at.terms], -hint(at.offset) % vector) for at in starts
+    }
+    return Rotation(heads.pop() % vector, vector, streams) if len(heads) == 1 and ZERO not in heads else None
 
 
 def _stages(shape: Shape, flat: Nest, area: int, turns: int) -> int:
