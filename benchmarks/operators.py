@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from compilebackend import pipeline
 from tests.opinfo.runner import Sweep, operators
 
-ELEMENTS = 1 << 20  # of the first operand
+ELEMENTS = 1 << 22  # of the first operand: with fewer, a memory-bound call is a third Dynamo's own cost
 LIMIT = 1.3  # times eager's time
 NEGLIGIBLE = 30e-6  # seconds: such a call is mostly Dynamo's guards
 SAMPLES = 12  # that are tried, the largest first
