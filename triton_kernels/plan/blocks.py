@@ -51,7 +51,7 @@ class NestPlan:
     # Tuple state is merged block by block, not kept lane by lane: that saves an `exp` or a division each.
     merges_blocks: bool = False
     stages: int = 1  # of its loops: all but one are on their way into shared memory
-    rotation: Rotation | None = None
+    rotation: Rotation | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def grid_axes(self) -> tuple[Axis, ...]:

@@ -68,7 +68,8 @@ def _rotation(shape: Shape, nest: Nest, axes: tuple[Axis, ...]) -> Rotation | No
     has_room = isinstance(row.var.extent, int) and row.var.extent % row.block >= vector - 1
     if not (row.peeled and has_room) or axes[-2].block > 1 or row.block < vector or nest.has("scan"):
         return None
-    streams = frozenset(each.index for each in (*nest.loads, *nest.stores) if each.index.free & INNER)
+    indices = [*(load.index for load in nest.loads), *(store.index for store in nest.stores)]
+    streams = frozenset(index for index in indices if index.free & INNER)
     known = all(isinstance(size, int) for index in streams for size in index.sizes())
     if not known or not all(index.is_affine and index.factor(row.var) == 1 for index in streams):
         return None

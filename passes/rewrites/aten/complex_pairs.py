@@ -43,6 +43,10 @@ def _conjugate(add: Before, z: Pair) -> Pair:
     return Pair(z.real, add(aten.neg.default, z.imag))
 
 
+def _same(add: Before, z: Pair, **_: Any) -> Pair:
+    return z
+
+
 def _each(target: Any) -> Callable[..., Pair]:
     return lambda add, z, *args, **_: Pair(*(add(target, part, *args) for part in z))
 
@@ -77,7 +81,7 @@ _RULES: dict[Any, Callable[..., Pair]] = {
     **_ARITHMETIC,
     **{target: _each(target) for target in _MOVES},
     **dict.fromkeys((aten.view.default, aten._unsafe_view.default), _each(aten._reshape_copy.default)),
-    **dict.fromkeys((aten.clone.default, aten.alias.default, aten.detach.default), lambda _, z, **__: z),
+    **dict.fromkeys((aten.clone.default, aten.alias.default, aten.detach.default), _same),
     **dict.fromkeys(
         (aten._conj.default, aten.conj_physical.default, aten._conj_physical.default), _conjugate
     ),
