@@ -39,6 +39,10 @@ def _sum(add: Before, a: Pair, b: Pair, alpha: complex = 1) -> Pair:
     return Pair(*(add(aten.add.Tensor, *parts) for parts in zip(a, _product(add, b, _number(alpha)))))
 
 
+def _difference(add: Before, a: Pair, b: Pair, alpha: complex = 1) -> Pair:
+    return _sum(add, a, b, -alpha)
+
+
 def _conjugate(add: Before, z: Pair) -> Pair:
     return Pair(z.real, add(aten.neg.default, z.imag))
 
@@ -75,7 +79,7 @@ _MOVES = (
 _ARITHMETIC: dict[Any, Callable[..., Pair]] = {
     aten.mul.Tensor: _product,
     aten.add.Tensor: _sum,
-    aten.sub.Tensor: lambda add, a, b, alpha=1: _sum(add, a, b, -alpha),
+    aten.sub.Tensor: _difference,
 }
 _RULES: dict[Any, Callable[..., Pair]] = {
     **_ARITHMETIC,
