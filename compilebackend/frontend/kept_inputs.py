@@ -61,7 +61,7 @@ class Keeper:
         tensors = [at for at, each in enumerate(inputs) if isinstance(each, Tensor)]
         fixed = [at for at in tensors if at in static or isinstance(inputs[at], torch.nn.Parameter)]
         self._always, self.is_untried = always, True
-        self._copied = [at for at in written if not _is_only_a_tally(nodes[at])]
+        self._copied = [at for at in written if inputs[at].requires_grad or not _is_only_a_tally(nodes[at])]
         self._checked = [at for at in fixed if at not in written and not inputs[at].is_inference()]
         self._loose = [at for at in tensors if at not in fixed and at not in written]
         self._plain: set[int] = set()
@@ -188,6 +188,6 @@ def _is_only_a_tally(node: Node) -> bool:
         return user.target is F.batch_norm and node in user.args[1:3] and user.args[5:6] == (True,)
 
     def is_count(user: Node) -> bool:
-        return user.target == "add_" and user.args[0] is node and not user.users
+        return user.target == "add_" and user.all_input_nodes == [node] and not user.users
 
     return all(map(is_statistic, node.users)) or all(map(is_count, node.users))

@@ -16,8 +16,11 @@ _is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 
 def defined() -> set[Any]:
-    """All that exist. AOTAutograd defines one for each compile, also on a cache hit, and returns none."""
-    return {each for each in torch.autograd.Function.__subclasses__() if hasattr(each, "_lazy_backward_info")}
+    """Those not yet diverted. AOTAutograd defines one in each compile or cache hit, and returns none."""
+    functions = torch.autograd.Function.__subclasses__()
+    return {
+        each for each in functions if hasattr(each, "_lazy_backward_info") and not hasattr(each, "diverted")
+    }
 
 
 def inputs_of(function: Any) -> tuple[int, set[int], set[int]]:
@@ -53,7 +56,7 @@ def divert_backward(function: Any, before: Callable[[Any], None], instead: Calla
 
     for each in (backward, before, are_batched):  # Dynamo may still be on
         skip_code(each.__code__)
-    function.backward = staticmethod(backward)
+    function.backward, function.diverted = staticmethod(backward), True
 
 
 def are_batched(gradients: Sequence[Any]) -> bool:
