@@ -51,7 +51,7 @@ def _waits(step: Nest | Call) -> bool:
 
 def _dependencies(steps: Sequence[Nest | Call]) -> list[Node]:
     """A wait leaves the line of ordered calls, so that later collectives can start before it."""
-    nodes = dependencies([dataclasses.replace(s, ordered=False) if _waits(s) else s for s in steps])  # type: ignore[call-arg]
+    nodes = dependencies([dataclasses.replace(s, ordered=False) if _waits(s) else s for s in steps])  # type: ignore[arg-type]
     awaited: dict[Buffer, Node] = {}
     latest = None
     for node in nodes:
