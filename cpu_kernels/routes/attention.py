@@ -25,6 +25,9 @@ from compilebackend.passes.lowering.ops.linear import as_reduction
 from compilebackend.passes.lowering.ops.reductions import exponentials
 from compilebackend.passes.lowering.registry import require
 
+MAX_STORED = 8  # times their operands: scores that do not run in blocks stay below that, whatever the sizes
+LIBRARY_KEYS = 512  # it skips hidden blocks of this many, even if they hold NaN
+
 
 def _split(x: Array, key_heads: int) -> Array:
     return x.reshape([x.shape[0], key_heads, sizes.floor_div(x.shape[1], key_heads), *x.shape[2:]])
@@ -58,9 +61,13 @@ class _Attention:
         (batch, heads, tokens, features), (_, key_heads, keys, _), _ = shapes
         require(k.shape == v.shape == (batch, key_heads, keys, features), "keys or values of other sizes")
         require(sizes.exact_div(heads, key_heads) is not None, "heads that may not divide")
-        growing = [isinstance(n, sizes.Poly) for n in (tokens, keys)]
-        quadratic = Shape.of([batch, heads, tokens, keys, features], sizes.hint).is_quadratic
-        require(quadratic or not all(growing), "scores that may outgrow memory")
+        extents = [batch, heads, tokens, keys]
+        blocked = Shape.of([*extents, features], sizes.hint).is_wide(cx.target.wide_bytes // 4)
+        short = any(isinstance(n, int) and n <= MAX_STORED * sizes.hint(features) for n in (tokens, keys))
+        static = all(isinstance(n, int) for n in extents)
+        require(blocked or short or static, "scores that may outgrow memory")
+        unread = causal and sizes.hint(keys) > max(sizes.hint(tokens), LIBRARY_KEYS)
+        require(not unread, "keys that the library never reads")
         require(q.dtype == k.dtype == v.dtype and dropout == 0, "arguments that eager refuses")
         self.decodes = isinstance(tokens, int) and tokens < MIN_ROWS
         narrow = sizes.hint(tokens) < MIN_ROWS or min(map(sizes.hint, (keys, features))) < tile().columns // 2

@@ -28,6 +28,7 @@ from compilebackend.passes.products.hidden import Hidden, variables
 
 MIN_LENGTH = 128  # rows or columns of a block: with fewer, arranging the other operand for each one shows
 MAX_GROWTH = 32  # times the bytes that suit the caches, up to which a block grows as long as it is deep
+_TORCH_SYMBOL = r"\b(?:[su]|zu?f)\d+\b"  # an int or a float, known while tracing or not
 
 
 def block_lengths(chain: Chain, block_bytes: int) -> dict[Axis, Size]:
@@ -50,7 +51,10 @@ def block_lengths(chain: Chain, block_bytes: int) -> dict[Axis, Size]:
         line, unit = sizes.floor_div(each, steps), max(points // hint(steps), 1)
         least = max(min(shape.depth, MAX_GROWTH * block_bytes * unit // hint(line)), MIN_LENGTH) // unit
         wanted = max(least, 1) if by_batch else max(least, block_bytes // hint(line), 1)
-        lengths[axis] = 1 << wanted.bit_length() >> 1
+        lengths[axis] = usual = 1 << wanted.bit_length() >> 1
+        if usual > least and isinstance(line, sizes.Poly):  # which may turn out far longer than its hint
+            fitting = sizes.maximum(sizes.floor_div(block_bytes, line), max(least, 1))
+            lengths[axis] = sizes.minimum(usual, fitting)
         each = line * sizes.minimum(lengths[axis], steps)
     if by_batch:
         lengths = {
@@ -115,7 +119,7 @@ class _Body:
         if tensor not in self.inputs:
             array = tensor.array
             own = Buffer(
-                self.inside.name("arg"), array.shape, tensor.final_strides, array.dtype, self.cx.device
+                self.inside.name("in"), array.shape, tensor.final_strides, array.dtype, self.cx.device
             )
             self.inputs[tensor] = tensor, own
         return Array.of(self.inputs[tensor][1])
@@ -246,7 +250,7 @@ def _numbers(stages: Sequence[Stage], buffers: Sequence[Buffer]) -> dict[Variabl
             if value.op == "scalar":
                 scalars[Variable(value.attr, value.dtype)] = Variable(value.attr, value.dtype)
     symbols = {symbol for size in found for symbol in sizes.symbols(size)}
-    names = sorted({name for each in symbols for name in re.findall(r"\b[su]\d+\b", each.text)})
+    names = sorted({name for each in symbols for name in re.findall(_TORCH_SYMBOL, each.text)})
     return scalars | {Variable(name, torch.int64): sizes.symbol(name, 1, 0) for name in names}
 
 

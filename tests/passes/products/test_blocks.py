@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from compilebackend import pipeline
 from compilebackend.passes.ir.blocks import Blocks
 from compilebackend.passes.ir.steps import Call
 from compilebackend.passes.ir.tiles import Tile
@@ -233,3 +234,45 @@ def test_a_sum_over_the_batch_in_blocks_of_one_matrix():
 
     (compiled,) = check(fn, *(torch.randn(3, 6, 128, 8) for _ in range(2)), **CLOSE)
     assert loops(compiled)[0].args[0][0] == (18, 1)
+
+
+def test_a_window_may_come_from_a_float_in_a_tensor():
+    def fn(q, k, v, table, share):
+        far = offsets(q).abs() > int(share.item() * LENGTH)
+        return (q @ k.mT).masked_fill(far, -math.inf).softmax(-1) @ v
+
+    (compiled,) = check(fn, *heads(grad=False), torch.tensor(0.3), fallbacks=["_local_scalar_dense"], **CLOSE)
+    assert loops(compiled)
+
+
+def test_blocks_stay_small_when_a_length_outgrows_the_first_one(monkeypatch):
+    fn = lambda x: (x @ x.T).softmax(-1) @ x
+    compiled, short, long = torch.compile(fn, backend="cb"), torch.randn(6, 4), torch.randn(1000, 4)
+    torch._dynamo.mark_dynamic(short, 0)
+    compiled(short)
+    seen, every_block = [], blocks.every_block
+    monkeypatch.setattr(blocks, "every_block", lambda spans: seen.extend(spans[0]) or every_block(spans))
+    torch.testing.assert_close(compiled(long), fn(long), **CLOSE)
+    assert max(rows for _, rows in seen) == 32
+
+
+def test_the_librarys_attention_never_stores_scores_that_grow_far_beyond_its_operands():
+    q, cache = torch.randn(1, 1, 6, 16), torch.randn(1, 1, 512, 16)
+    compiled = torch.compile(lambda q, k: F.scaled_dot_product_attention(q, k, k), backend="cb")
+    torch._dynamo.mark_dynamic(q, 2)
+    with pipeline.observing() as seen:
+        torch.testing.assert_close(compiled(q, cache), F.scaled_dot_product_attention(q, cache, cache))
+    assert largest(seen[0]) < 6 * 512 * 4
+
+
+def test_the_librarys_causal_attention_ignores_the_far_end_of_a_cache():
+    q, k, v = (torch.randn(1, 2, length, 16) for length in (40, 600, 600))
+    v[:, :, 512:] = math.nan
+    fn = lambda *args: F.scaled_dot_product_attention(*args, is_causal=True)
+    torch.testing.assert_close(torch.compile(fn, backend="cb")(q, k, v), fn(q, k, v), **CLOSE)
+
+
+def test_a_number_that_the_backward_is_given_reaches_its_loop():
+    fn = lambda q, k, v, table, heat: (q @ k.mT * torch.full((), heat.item() / 3)).softmax(-1) @ v
+    compiled = check(fn, *heads(), torch.tensor(0.3), fallbacks=["_local_scalar_dense"], **CLOSE)
+    assert all(map(loops, compiled))
