@@ -279,6 +279,18 @@ def test_a_language_model_trains_without_its_scores_or_its_logits(cuda):
 
 
 @long
+@pytest.mark.usefixtures("small_products_are_wide")
+def test_a_learned_bias_gathers_its_gradient_over_the_batch_in_float32(cuda):
+    fn = ATTENTIONS["learned offsets"][0]
+    args = [*(randn(4, 2, 80, 16, grad=True) for _ in range(3)), randn(2, 9, grad=True)]
+    with pipeline.observing() as seen:
+        (got,) = torch.autograd.grad(torch.compile(fn, backend="cb")(*args).square().sum(), args[3])
+    (want,) = torch.autograd.grad(fn(*(each.float() for each in args)).square().sum(), args[3])
+    torch.testing.assert_close(got, want, atol=0.2, rtol=5e-3)
+    assert len(tiles(*seen)) == 3 and not any(map(calls, seen))
+
+
+@long
 def test_explain_and_the_dump_show_a_tile(cuda, tmp_path):
     fn, *args = quantised_layer("int8", 16, 64, 64)
     check(fn, *args, options={"dump": str(tmp_path), "verify": 1}, **HALF)

@@ -6,11 +6,13 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from compilebackend.passes.diagnostics import log
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array, identity
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import INNER
+from compilebackend.passes.ir.index import INNER, axes
 from compilebackend.passes.ir.nests import Origin, Store
 from compilebackend.passes.ir.products import Matmul
 from compilebackend.passes.ir.reducers import REDUCERS
@@ -27,7 +29,7 @@ from compilebackend.triton_kernels.plan.gpu import Gpu
 from compilebackend.triton_kernels.plan.tiles import MAX_HELD
 from compilebackend.triton_kernels.plan.totals import rescalable
 from compilebackend.triton_kernels.products import tiling
-from compilebackend.triton_kernels.products.readers import Reader, Readers, as_sum
+from compilebackend.triton_kernels.products.readers import Reader, Readers, as_sum, rolled_up
 
 WAVES = 2  # programs for each multiprocessor, so that one computes while the other waits
 MIN_PART = 512  # streamed points
@@ -90,7 +92,7 @@ class _Tiling:
         self.first = len(self.steps)
 
     def run(self, needed: Collection[Buffer]) -> None:
-        for stage in self.others:
+        for stage in map(rolled_up, self.others):
             for read in (read for read in reads_of(stage) if read.buffer in self.wide):
                 if found := as_sum(self.cx, read, stage):
                     self._add(found[0])
@@ -118,6 +120,9 @@ class _Tiling:
             if tiling.is_elementwise(stage):
                 self.recipes[stage.buffer] = stage
             return
+        if stage.scatters and stage.buffer.dtype in values.NARROW_FLOATS:
+            self._scatter_widely(stage)
+            return
         reader = self.readers.of(stage)
         loops = reader.loops.in_parts(self._parts(reader))
         if reader.total is not None and (reader.unsummed or loops.part.extent != 1):
@@ -133,6 +138,16 @@ class _Tiling:
             value = group.stores[-1].value
             group.known[values.access("read", stage.buffer, placed.coords)] = value
             group.alarms += [is_unusual(value)] * (stage.buffer in self.trusted)
+
+    def _scatter_widely(self, stage: Stage) -> None:
+        """An element may get millions of terms, most of which 16 bits would lose."""
+        cx, buffer = self.cx, stage.buffer
+        zeros = cx.compute(buffer.shape, torch.float32, lambda _: 0)
+        self.steps.insert(self.first, self.steps.pop())
+        sums, at = cx.mutated(zeros), identity(buffer.shape)
+        self._add(dataclasses.replace(stage, buffer=sums.buffer))
+        value = values.access("read", buffer.storage, at) + sums.at(at)
+        cx.add(Stage(buffer, axes(buffer.shape), (), at, value, stage.origins[-1:], defines=False))
 
     def _skips(self, reader: Reader) -> bool | None:
         """Its `by_rows`, if the proof that columns are hidden is about its own axes."""

@@ -11,14 +11,14 @@ import torch
 
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.buffers import Buffer
-from compilebackend.passes.ir.index import Index, Var, flatten
+from compilebackend.passes.ir.index import Index, Var, as_index, flatten
 from compilebackend.passes.ir.nests import Origin
 from compilebackend.passes.ir.products import Matmul
 from compilebackend.passes.ir.ranges import decided
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Size, hint
 from compilebackend.passes.ir.steps import Stage
-from compilebackend.passes.ir.values import Expr
+from compilebackend.passes.ir.values import Expr, postorder
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.products.chains import reads_of
 from compilebackend.passes.products.columns import on_positions
@@ -189,3 +189,26 @@ def as_sum(cx: Builder, read: Expr, stage: Stage) -> tuple[Stage, Expr] | None:
     at = tuple(var.index for var in outer)
     picking = Stage(buffer, outer, (along,), at, values.reduce("sum", [term]), stage.origins[-1:])
     return picking, values.access("read", buffer, tuple(var.index for var in loops))
+
+
+def _addends(value: Expr) -> list[Expr]:
+    if value.op == "add":
+        return [*_addends(value.args[0]), value.args[1]]
+    return [] if value.number == 0 else [value]
+
+
+def rolled_up(stage: Stage) -> Stage:
+    """A scatter that adds a short sum, as over a bias's batch, with a loop of its own for that sum."""
+    terms = _addends(stage.value)
+    if not stage.scatters or len(terms) < 2:
+        return stage
+    var, general = Var(len(stage.outer), len(terms), False), Rewriter()
+    for a, b in zip(*([each for each in postorder([term]) if each.op == "read"] for term in terms[:2])):
+        moves = [later - first for first, later in zip(a.indices, b.indices)]
+        if a.buffer is b.buffer and not any(move.terms for move in moves):
+            coords = tuple(first + var.index * move.offset for first, move in zip(a.indices, moves))
+            general.done[a] = values.access("read", a.buffer, coords, a.mask)
+    value = general(terms[0])
+    if any(Rewriter({var: as_index(at)})(value) is not term for at, term in enumerate(terms)):
+        return stage
+    return dataclasses.replace(stage, outer=(*stage.outer, var), value=value)
