@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.node import map_aggregate
 
 from compilebackend.passes.lowering.graph import origin_of
+from compilebackend.torch_private.dynamo import HARMLESS_CALLS, OPERATOR_MODULES
 from compilebackend.torch_private.fakes import FakeTensor
 from compilebackend.torch_private.grad_state import is_written
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -27,16 +28,6 @@ MIN_NODES = 3  # in a use: wrapping its inputs and results costs about as much a
 MIN_WINDOW = 12  # nodes; a shorter period is taken several times over
 PERIODS_TRIED = 8  # the commonest distances between equal nodes
 
-_LIBRARIES = """
-    torch torch.functional torch.nn.functional torch._tensor torch._C._nn torch._C._linalg torch._C._fft
-    torch._C._special _operator math
-""".split()  # noqa: SIM905
-# They change no state but the modes that a trace is looked up by.
-_HARMLESS = """
-    _set_grad_enabled _enter_autocast _exit_autocast _enter_inference_mode _exit_inference_mode
-    _log_api_usage_once _check cond flex_attention autograd_function_apply tag_activation_checkpoint
-    invoke_subgraph triton_kernel_wrapper_mutation
-""".split()  # noqa: SIM905
 # Where these return their operand or a view of it, they have done nothing else.
 _VIEWS = """
     view view_as reshape reshape_as flatten unflatten transpose swapaxes t permute movedim expand expand_as
@@ -99,10 +90,10 @@ def _name(node: Node) -> str:
 def _is_torchs(node: Node) -> bool:
     if node.op == "call_method":
         method = inspect.getattr_static(torch.Tensor, str(node.target), None)
-        return method is not None and getattr(method, "__module__", "torch") in _LIBRARIES
+        return method is not None and getattr(method, "__module__", "torch") in OPERATOR_MODULES
     if isinstance(node.target, (OpOverload, OpOverloadPacket)):
         return str(node.target).startswith("aten.")
-    return node.target is getattr or getattr(node.target, "__module__", None) in _LIBRARIES
+    return node.target is getattr or getattr(node.target, "__module__", None) in OPERATOR_MODULES
 
 
 def _is_understood(node: Node) -> bool:
@@ -110,7 +101,7 @@ def _is_understood(node: Node) -> bool:
     name, home = _name(node), str(getattr(node.target, "__module__", ""))
     if isinstance(node.target, (OpOverload, OpOverloadPacket)) or home == "_operator":
         return True
-    if name in _HARMLESS:
+    if name in HARMLESS_CALLS:
         return isinstance(node.target, HigherOrderOperator) or home.partition(".")[0] == "torch"
     return _is_torchs(node) and _value(node) is not None and "hook" not in name and "grad" not in name
 

@@ -13,6 +13,17 @@ from torch._guards import TracingContext
 configured = config.patch
 REFUSALS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)  # of a compile with `fullgraph`
 resumed_breaks = utils.graph_break_reasons  # a list, which `torch.compiler.reset()` empties
+# Where the tensor functions of a graph are defined.
+OPERATOR_MODULES = """
+    torch torch.functional torch.nn.functional torch._tensor torch._C._nn torch._C._linalg torch._C._fft
+    torch._C._special _operator math
+""".split()  # noqa: SIM905
+# They change no state but the modes that a trace is looked up by.
+HARMLESS_CALLS = """
+    _set_grad_enabled _enter_autocast _exit_autocast _enter_inference_mode _exit_inference_mode
+    _log_api_usage_once _check cond flex_attention autograd_function_apply tag_activation_checkpoint
+    invoke_subgraph triton_kernel_wrapper_mutation
+""".split()  # noqa: SIM905
 
 
 def abandoned_frames() -> Counter[str]:
@@ -20,7 +31,7 @@ def abandoned_frames() -> Counter[str]:
     return Counter(utils.counters["unimplemented"])
 
 
-class Frame(NamedTuple):
+class TracedFrame(NamedTuple):
     function: str
     file: str
     line: int
@@ -29,9 +40,9 @@ class Frame(NamedTuple):
 
 
 @contextlib.contextmanager
-def noting_frames() -> Iterator[list[Frame]]:
+def noting_frames() -> Iterator[list[TracedFrame]]:
     """By the end, it holds each frame that was compiled meanwhile. Dynamo itself keeps only the last few."""
-    frames: list[Frame] = []
+    frames: list[TracedFrame] = []
     earlier, utils._compilation_metrics = utils._compilation_metrics, deque()
     try:
         yield frames
@@ -41,7 +52,7 @@ def noting_frames() -> Iterator[list[Frame]]:
     for each in (each for each in noted if each.co_name):
         seconds = max((each.entire_frame_compile_time_s or 0) - (each.backend_compile_time_s or 0), 0)
         place = each.co_name, each.co_filename, each.co_firstlineno
-        frames.append(Frame(*place, each.recompile_reason or "", seconds))
+        frames.append(TracedFrame(*place, each.recompile_reason or "", seconds))
 
 
 def before_compile(function: Any) -> Any:

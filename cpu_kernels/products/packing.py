@@ -17,14 +17,14 @@ from compilebackend.cpu_kernels.llvm.arithmetic import stored_as
 from compilebackend.cpu_kernels.llvm.code import Value, constant, i64, vector
 from compilebackend.cpu_kernels.llvm.function import Function, Word
 from compilebackend.cpu_kernels.llvm.memory import Place
-from compilebackend.cpu_kernels.products.problem import Tile
+from compilebackend.cpu_kernels.products.problem import RegisterTile
 
 PIXEL_BYTES = 24  # a pixel's window: its first tap's address, row and column
 LINES_AHEAD = 8  # short lines far apart defeat the processor's own prefetcher
 
 
 class Packing:
-    def __init__(self, f: Function, tile: Tile, dtype: torch.dtype) -> None:
+    def __init__(self, f: Function, tile: RegisterTile, dtype: torch.dtype) -> None:
         self.f, self.code, self.tile, self.dtype = f, f.code, tile, dtype
         self.element, self.size = stored_as(dtype), dtype.itemsize
 

@@ -33,15 +33,15 @@ UNITS_PER_THREAD, PART_ROWS = 16, 256
 STREAMED_ROWS = 512
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """The part of `c` that stays in registers: two vectors wide, and as high as leaves four for operands."""
 
     rows: int
     lanes: int
 
     @staticmethod
-    def of(host: Host) -> Tile:
-        return Tile(6 if host.registers < 32 else 12, host.vector_bytes // 4)
+    def of(host: Host) -> RegisterTile:
+        return RegisterTile(6 if host.registers < 32 else 12, host.vector_bytes // 4)
 
     @property
     def columns(self) -> int:
@@ -130,7 +130,7 @@ class Problem(NamedTuple):
     window: Window = Window()
     source: Source = Source()
 
-    def on_panels(self, tile: Tile) -> Problem:
+    def on_panels(self, tile: RegisterTile) -> Problem:
         """With `b` as (panel, block, tap, channel of the block, column of the panel)."""
         steps = {"b_channel": self.taps * tile.columns, "b_column": self.taps * self.channels}
         return self._replace(form=self.form | Form.PACKED_B, **steps)
@@ -186,7 +186,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Blocking:
+def blocking(problem: Problem, tile: RegisterTile, itemsize: int, threads: int) -> Blocking:
     """The order of each sum depends on the sizes alone, so no result changes with the number of threads."""
     batch = math.prod(each.extent for each in problem.batches)
     if not (results := batch * problem.rows * problem.columns):
@@ -242,7 +242,7 @@ def blocking(problem: Problem, tile: Tile, itemsize: int, threads: int) -> Block
 
 
 def _ahead(
-    problem: Problem, tile: Tile, itemsize: int, channels: int, columns: int, strips: int
+    problem: Problem, tile: RegisterTile, itemsize: int, channels: int, columns: int, strips: int
 ) -> tuple[int, int, int]:
     """How to prefetch a block of `b` in the time that `strips` take to pass over another."""
     (adjacent, length), (pitch, _) = sorted([(problem.b_channel, channels), (problem.b_column, columns)])
@@ -253,7 +253,9 @@ def _ahead(
     return adjacent * length * itemsize, pitch * itemsize, 0 if problem.form & Form.WINDOWS_B else step
 
 
-def _source_ahead(source: Source, tile: Tile, rows: int, channels: int, columns: int) -> tuple[int, int, int]:
+def _source_ahead(
+    source: Source, tile: RegisterTile, rows: int, channels: int, columns: int
+) -> tuple[int, int, int]:
     """How to prefetch the source of one slab while another is multiplied."""
     grains = rows // source.row_grain, channels // source.channel_grain
     (adjacent, length), (pitch, lines) = sorted(zip((source.row_step, source.channel_step), grains))
@@ -262,7 +264,9 @@ def _source_ahead(source: Source, tile: Tile, rows: int, channels: int, columns:
     return adjacent * length, pitch, min(step, 2 * LINE_BYTES)
 
 
-def block_channels(channels: int, taps: int, tile: Tile, together: int = 1, depth: int = DEPTH) -> int:
+def block_channels(
+    channels: int, taps: int, tile: RegisterTile, together: int = 1, depth: int = DEPTH
+) -> int:
     """Even blocks of about the usual depth, in multiples of what one copy moves, as far as that fits."""
     grain = min(tile.columns, 1 << (MAX_DEPTH // taps).bit_length() - 1)
     grain = ceil_div(grain, together) * together

@@ -17,8 +17,8 @@ from compilebackend.cpu_kernels.products import epilogue, prologue
 from compilebackend.cpu_kernels.products.problem import (
     Callee,
     Problem,
+    RegisterTile,
     Table,
-    Tile,
     blocking,
     mapped,
     words,
@@ -60,7 +60,7 @@ class Product(Absorbing):
 
     name: str
     dtype: torch.dtype
-    tile: Tile
+    tile: RegisterTile
     problem: Problem
     results: tuple[ResultType, ...]
     tensors: int = 2

@@ -23,8 +23,8 @@ from compilebackend.cpu_kernels.products.problem import (
     Callee,
     Form,
     Problem,
+    RegisterTile,
     Table,
-    Tile,
     mapped,
 )
 from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, define_strips
@@ -37,7 +37,7 @@ MAX_ARGUMENTS = 160  # of the prologue and the epilogue together
 _BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), Callee(), Callee(), 0)
 
 
-def routine(dtype: torch.dtype, tile: Tile) -> Artifact:
+def routine(dtype: torch.dtype, tile: RegisterTile) -> Artifact:
     """For operands of `dtype`. The result is float32, but for int32, which stands for pairs of int16."""
     build = lambda: Artifact(
         "cb_product", "", object_code(source(dtype, tile, this_host()), this_host()), True
@@ -45,7 +45,7 @@ def routine(dtype: torch.dtype, tile: Tile) -> Artifact:
     return context.current().memo.remembered("kernel", ("product", dtype, tile, host_key()), build)
 
 
-def source(dtype: torch.dtype, tile: Tile, host: Host) -> str:
+def source(dtype: torch.dtype, tile: RegisterTile, host: Host) -> str:
     f = Function(Code(host))
     define_strips(f, tile, pairs := dtype == torch.int32)
     Packing(f, tile, torch.float32 if pairs else dtype).define()
@@ -89,7 +89,7 @@ class _Lines(NamedTuple):
 class _Share:
     """One thread's work."""
 
-    def __init__(self, f: Function, tile: Tile, itemsize: int) -> None:
+    def __init__(self, f: Function, tile: RegisterTile, itemsize: int) -> None:
         self.f, self.code, self.tile, self.itemsize = f, f.code, tile, itemsize
         self.table = _table(f)
         self.problem, self.blocking = self.table.problem, self.table.blocking

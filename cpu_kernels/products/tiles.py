@@ -8,7 +8,7 @@ from compilebackend.cpu_kernels.llvm import memory
 from compilebackend.cpu_kernels.llvm.code import Code, Int, State, Value, constant, i64
 from compilebackend.cpu_kernels.llvm.function import Function, Word
 from compilebackend.cpu_kernels.llvm.memory import Place
-from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Tile
+from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, RegisterTile
 
 # Bytes between rows of packed `a`. Copies overshoot by up to a panel, and an odd number of cache lines puts
 # the rows in different sets.
@@ -16,7 +16,7 @@ A_PITCH = 4 * (MAX_DEPTH + 48)
 AHEAD_BYTES = 40  # the prefetcher's state: its address, its line's end, and the length, pitch and step
 
 
-def define_strips(f: Function, tile: Tile, pairs: bool) -> None:
+def define_strips(f: Function, tile: RegisterTile, pairs: bool) -> None:
     """`strip(rows, ...)` sets, or adds to, `panels` tiles of `c`. The pitches are in bytes.
 
     With `pairs`, each element of an operand is two int16, and the sums are int32.
@@ -43,7 +43,7 @@ def _add_pairs(code: Code, a: Value, b: Value, total: Value) -> Value:
 
 
 def _strip(
-    f: Function, tile: Tile, rows: int, pairs: bool,
+    f: Function, tile: RegisterTile, rows: int, pairs: bool,
     a: Word, a_pitch: Word, b: Word, b_pitch: Word, c: Word, c_pitch: Word,
     depth: Word, panels: Word, adds: Word, ahead: Word,
 ) -> None:  # fmt: skip

@@ -16,7 +16,7 @@ from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, tile
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
-from compilebackend.passes.ir.products import Shape
+from compilebackend.passes.ir.products import ProductShape
 from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, apply, where
@@ -62,7 +62,7 @@ class _Attention:
         require(k.shape == v.shape == (batch, key_heads, keys, features), "keys or values of other sizes")
         require(sizes.exact_div(heads, key_heads) is not None, "heads that may not divide")
         extents = [batch, heads, tokens, keys]
-        blocked = Shape.of([*extents, features], sizes.hint).is_wide(cx.target.wide_bytes // 4)
+        blocked = ProductShape.of([*extents, features], sizes.hint).is_wide(cx.target.wide_bytes // 4)
         short = any(isinstance(n, int) and n <= MAX_STORED * sizes.hint(features) for n in (tokens, keys))
         static = all(isinstance(n, int) for n in extents)
         require(blocked or short or static, "scores that may outgrow memory")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from compilebackend.cpu_kernels.llvm.host import this_host
-from compilebackend.cpu_kernels.products.problem import PACKING_COST, Tile, ceil_div
-from compilebackend.passes.ir.products import Shape
+from compilebackend.cpu_kernels.products.problem import PACKING_COST, RegisterTile, ceil_div
+from compilebackend.passes.ir.products import ProductShape
 
 WIDENED = (torch.float32, torch.bfloat16, torch.float16)  # the routine multiplies these as float32
 # With these instructions oneDNN multiplies the dtype as it is, where ours would widen it.
@@ -32,7 +32,7 @@ def has_routine(dtype: torch.dtype) -> bool:
     return dtype in _NATIVE and {"avx2", "fma", "f16c"} <= features and features.isdisjoint(_NATIVE[dtype])
 
 
-def library_is_faster(shape: Shape, dtype: torch.dtype) -> bool:
+def library_is_faster(shape: ProductShape, dtype: torch.dtype) -> bool:
     if dtype != torch.float32 or not torch.backends.mkl.is_available():
         return False
     rows, columns, depth = shape.rows, shape.columns, shape.depth
@@ -40,7 +40,7 @@ def library_is_faster(shape: Shape, dtype: torch.dtype) -> bool:
     return not this_host().cpu.startswith(("znver", "bdver")) and MKL_LEAD * rows * columns * depth > loss
 
 
-def swapping_pays(shape: Shape, tile: Tile) -> bool:
+def swapping_pays(shape: ProductShape, tile: RegisterTile) -> bool:
     """Whether a weight is better read in place as the first operand, with a few rows packed as the second."""
     padded = ceil_div(shape.rows, tile.columns) * tile.columns
     swapped = padded + SWAPPED_RESULT * shape.rows / shape.depth

@@ -17,8 +17,8 @@ from compilebackend.cpu_kernels.products.problem import (
     Batch,
     Form,
     Problem,
+    RegisterTile,
     Source,
-    Tile,
 )
 from compilebackend.cpu_kernels.products.product import Attached, Product, ResultType, whole_storage
 from compilebackend.cpu_kernels.routes.choice import WIDENED, has_routine, library_is_faster, swapping_pays
@@ -38,8 +38,8 @@ from compilebackend.passes.lowering.ops.linear import as_reduction, is_by_depth
 MIN_ROWS = 4  # with fewer, packing `b` costs more than multiplying by it
 
 
-def tile() -> Tile:
-    return Tile.of(this_host())
+def tile() -> RegisterTile:
+    return RegisterTile.of(this_host())
 
 
 def run(

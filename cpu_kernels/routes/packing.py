@@ -13,7 +13,7 @@ from compilebackend.cpu_kernels.products.problem import (
     MAX_TAPS,
     MIN_CHANNELS,
     MIN_COLUMNS,
-    Tile,
+    RegisterTile,
     block_channels,
 )
 from compilebackend.cpu_kernels.routes import winograd
@@ -24,7 +24,7 @@ from compilebackend.passes.rewrites.editing import is_static
 
 
 def panels_for(layer: Layer) -> Panels | None:
-    weight, tile = fake(layer.operand), Tile.of(this_host())
+    weight, tile = fake(layer.operand), RegisterTile.of(this_host())
     outputs, channels, *plane = weight.shape[::-1] if layer.is_linear else weight.shape
     rows: Any = fake(layer.x).shape[0]
     if weight.dtype != torch.float32 or outputs < MIN_COLUMNS or not has_routine(weight.dtype):

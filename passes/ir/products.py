@@ -20,7 +20,7 @@ from compilebackend.passes.ir.values import Expr, postorder
 MIN_COLUMNS_PER_DEPTH = 7
 
 
-class Shape(NamedTuple):
+class ProductShape(NamedTuple):
     """Of a batch of products, by size hints."""
 
     batch: int
@@ -30,12 +30,12 @@ class Shape(NamedTuple):
     is_quadratic: bool  # in a symbolic length, so that it may turn out wide whatever the hints
 
     @staticmethod
-    def of(extents: Sequence[Any], hint: Callable[[Any], int]) -> Shape:
+    def of(extents: Sequence[Any], hint: Callable[[Any], int]) -> ProductShape:
         """From the batch's extents, the rows, the columns and the depth."""
         *batch, rows, columns, depth = map(hint, extents)
         fixed = [type(extent) is int for extent in extents[-3:]]
         shallow = fixed[2] or (math.prod(batch) > 1 and depth < columns)
-        return Shape(math.prod(batch), rows, columns, depth, shallow and not any(fixed[:2]))
+        return ProductShape(math.prod(batch), rows, columns, depth, shallow and not any(fixed[:2]))
 
     @property
     def results(self) -> int:
@@ -70,8 +70,8 @@ class Matmul(NamedTuple):
         return self.dot.attr.dtype
 
     @property
-    def shape(self) -> Shape:
-        return Shape.of([var.extent for var in (*self.stage.outer, self.depth)], sizes.hint)
+    def shape(self) -> ProductShape:
+        return ProductShape.of([var.extent for var in (*self.stage.outer, self.depth)], sizes.hint)
 
     @property
     def operand_axes(self) -> tuple[Sequence[Var], Sequence[Var]]:

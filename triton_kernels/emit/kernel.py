@@ -17,7 +17,7 @@ from compilebackend.triton_kernels.emit import spelling as spell
 from compilebackend.triton_kernels.emit.precision import approximable, summed_exponentials
 from compilebackend.triton_kernels.emit.scope import Scope, over_block
 from compilebackend.triton_kernels.emit.tiles import Plane, print_tile
-from compilebackend.triton_kernels.plan.blocks import Axis, KernelPlan, NestPlan, Traversal
+from compilebackend.triton_kernels.plan.blocks import BlockedAxis, KernelPlan, NestPlan, Traversal
 from compilebackend.triton_kernels.plan.tiles import TilePlan
 
 _HEADER = """import triton
@@ -64,14 +64,14 @@ def _comments(origins: Iterable[Origin]) -> list[str]:
     return ["# " + "".join(c if c.isprintable() else " " for c in text) for text in texts]
 
 
-def _blocks(scope: Scope, axis: Axis) -> int | str:
+def _blocks(scope: Scope, axis: BlockedAxis) -> int | str:
     extent = axis.var.extent
     if isinstance(extent, int):
         return -(-extent // axis.block)
     return scope.size(extent) if axis.block == 1 else f"tl.cdiv({scope.size(extent)}, {axis.block})"
 
 
-def _product(scope: Scope, axes: Sequence[Axis], number: int) -> str:
+def _product(scope: Scope, axes: Sequence[BlockedAxis], number: int) -> str:
     counts = [_blocks(scope, axis) for axis in axes]
     symbolic = [count for count in counts if isinstance(count, str)]
     number *= math.prod(count for count in counts if isinstance(count, int))
@@ -201,7 +201,7 @@ class _NestPrinter:
             shift = f" + {group} * {scope.size(store.buffer.strides[0])}"
             scope.store(store, INNER if store.inner else 0, text, shift)
 
-    def _inside(self, scope: Scope, axis: Axis, value: Expr, outside: Expr) -> Expr:
+    def _inside(self, scope: Scope, axis: BlockedAxis, value: Expr, outside: Expr) -> Expr:
         if axis.var not in scope.masks:
             return value
         inside = self._named(scope, scope.masks[axis.var], torch.bool, axis.var.free)

@@ -18,7 +18,7 @@ from compilebackend.passes.ir.reducers import neutral
 from compilebackend.passes.ir.sizes import Size, hint
 from compilebackend.passes.ir.values import Expr, const, kind_of
 from compilebackend.triton_kernels.emit import spelling as spell
-from compilebackend.triton_kernels.plan.blocks import Axis
+from compilebackend.triton_kernels.plan.blocks import BlockedAxis
 
 PAIRED_WIDTH = 512  # elements: a narrower row lies within one warp, which needs no barrier
 _TAKES_LITERALS = frozenset(("add", "sub", "mul", "eq", "ne", "lt", "le"))
@@ -40,7 +40,7 @@ class Scope:
         self.serial = itertools.count()
         self.names: dict[Hashable, str] = {}
         self.masks: dict[Var, str] = {}  # of the axes whose block may stick out
-        self.tile: tuple[Axis, ...] = ()
+        self.tile: tuple[BlockedAxis, ...] = ()
         self.approximate: frozenset[Expr] = frozenset()
         self.eviction: dict[Expr, str] = {}
         self.multiples: dict[Index, int] = {}  # what a block's first address is known to be a multiple of
@@ -75,11 +75,11 @@ class Scope:
             return text
         return f"tl.broadcast_to({text}, {self.shape(has | wanted)})"
 
-    def lanes(self, axis: Axis) -> str:
+    def lanes(self, axis: BlockedAxis) -> str:
         picks = ", ".join(":" if other.var is axis.var else "None" for other in self.tile)
         return f"tl.arange(0, {axis.block})" + (f"[{picks}]" if len(self.tile) > 1 else "")
 
-    def enter(self, axis: Axis, start: str | None, masked: bool = True) -> None:
+    def enter(self, axis: BlockedAxis, start: str | None, masked: bool = True) -> None:
         """Defines an axis's variable for the block that begins at `start`, or for the only block."""
         var = axis.var
         if not any(other.var is var for other in self.tile):
@@ -226,7 +226,7 @@ class Scope:
         return f"tl.where({self.value(load.mask)}, {text}, {self.value(const(0, load.dtype))})"
 
     def across(
-        self, function: str, reducer: str, text: str, dtype: torch.dtype, axis: Axis | None = None
+        self, function: str, reducer: str, text: str, dtype: torch.dtype, axis: BlockedAxis | None = None
     ) -> str:
         """A `reduce` or an `associative_scan` of the block `text` along `axis`, or else along the row."""
         position = [other.var for other in self.tile].index((axis or self.tile[-1]).var)

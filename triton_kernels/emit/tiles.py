@@ -17,7 +17,7 @@ from compilebackend.passes.ir.values import Expr, postorder
 from compilebackend.triton_kernels.emit import spelling as spell
 from compilebackend.triton_kernels.emit.precision import approximable
 from compilebackend.triton_kernels.emit.scope import Scope, over_block
-from compilebackend.triton_kernels.plan.blocks import Axis
+from compilebackend.triton_kernels.plan.blocks import BlockedAxis
 from compilebackend.triton_kernels.plan.tiles import TilePlan
 from compilebackend.triton_kernels.plan.totals import TilePass, tile_passes
 
@@ -32,7 +32,7 @@ class Plane(Scope):
         self.plan, self.nest, self.down = plan, plan.nest, plan.nest.owned
         self.tile = plan.axes[-3], plan.axes[-1]
         self.blocks: dict[int, int] = {}  # of the variables that are not scalars, by their `free`
-        self.starts: dict[Var, tuple[Axis, str]] = {}
+        self.starts: dict[Var, tuple[BlockedAxis, str]] = {}
         self.approximate = approximable(plan.nest)
 
     def shape(self, free: int) -> str:
@@ -42,7 +42,7 @@ class Plane(Scope):
     def spread(self, text: str, has: int, wanted: int) -> str:
         return f"tl.broadcast_to({text}, {self.shape(has | wanted)})"
 
-    def span(self, axis: Axis, start: str) -> None:
+    def span(self, axis: BlockedAxis, start: str) -> None:
         """Defines the variable as a block."""
         var = axis.var
         self.blocks, self.starts = self.blocks | {var.free: axis.block}, self.starts | {var: (axis, start)}
@@ -239,7 +239,7 @@ class _Loops:
         if group:
             lane, number = Var(0, group, True), Var(1, self.axis.blocks, True)
             body.names[number] = turn
-            body.span(Axis(lane, group), "0")
+            body.span(BlockedAxis(lane, group), "0")
             starts = (number.index * self.axis.block + at for at in range(0, self.axis.block, group))
             steps = [(lane, Rewriter({tile.streamed: start + lane.index})) for start in starts]
         for over, placed in steps:

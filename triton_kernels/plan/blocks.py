@@ -21,7 +21,7 @@ class Traversal(enum.Enum):
     LOOPED = "looped"  # a row streams by, once per pass
 
 
-class Axis(NamedTuple):
+class BlockedAxis(NamedTuple):
     var: Var
     block: int
     # Whole blocks get code without this axis's mask, which would otherwise rule out vector accesses.
@@ -46,7 +46,7 @@ class NestPlan:
 
     nest: Nest
     form: Traversal
-    axes: tuple[Axis, ...]
+    axes: tuple[BlockedAxis, ...]
     threads: int
     # Tuple state is merged block by block, not kept lane by lane: that saves an `exp` or a division each.
     merges_blocks: bool = False
@@ -54,7 +54,7 @@ class NestPlan:
     rotation: Rotation | None = dataclasses.field(default=None, kw_only=True)
 
     @property
-    def grid_axes(self) -> tuple[Axis, ...]:
+    def grid_axes(self) -> tuple[BlockedAxis, ...]:
         spread = self.axes if self.form is Traversal.POINTWISE else self.axes[:-1]
         return spread[1:] if self.nest.parts else spread
 
@@ -77,7 +77,7 @@ class KernelPlan:
         return sum(nest.programs for nest in self.nests)
 
     @property
-    def limits(self) -> list[Axis]:
+    def limits(self) -> list[BlockedAxis]:
         """The symbolic axes that have to be neither empty nor longer than their block."""
         rows = [nest.axes[-1] for nest in self.nests if nest.form is Traversal.PERSISTENT]
         return list(dict.fromkeys(axis for axis in rows if not isinstance(axis.var.extent, int)))

@@ -10,7 +10,7 @@ from compilebackend.passes.ir.values import Expr
 from compilebackend.triton_kernels.plan.access import accesses, held_registers, registers
 from compilebackend.triton_kernels.plan.blocks import (
     MAX_THREADS,
-    Axis,
+    BlockedAxis,
     NestPlan,
     Rotation,
     Traversal,
@@ -51,7 +51,7 @@ def plan_reduction(shape: Shape) -> NestPlan:
         blocks = _matrix_by_vector(shape, flat) or _rows(shape, flat)
     form, rows, inner, threads = blocks
     nest = flattened(shape.nest, shape.outer_groups(rows), [shape.inner])
-    axes = (*(Axis(var, 1) for var in nest.outer[:-1]), Axis(nest.outer[-1], rows), inner)
+    axes = (*(BlockedAxis(var, 1) for var in nest.outer[:-1]), BlockedAxis(nest.outer[-1], rows), inner)
     if form is Traversal.PERSISTENT:
         return NestPlan(with_primitive_reductions(nest), form, axes, threads)
     if not shape.by_columns:
@@ -62,7 +62,7 @@ def plan_reduction(shape: Shape) -> NestPlan:
     )
 
 
-def _rotation(shape: Shape, nest: Nest, axes: tuple[Axis, ...]) -> Rotation | None:
+def _rotation(shape: Shape, nest: Nest, axes: tuple[BlockedAxis, ...]) -> Rotation | None:
     """For a program with one row, if all that streams along it is equally far from being aligned."""
     row, vector = axes[-1], shape.vector
     has_room = isinstance(row.var.extent, int) and row.var.extent % row.block >= vector - 1
@@ -86,7 +86,9 @@ def _stages(shape: Shape, flat: Nest, area: int, turns: int) -> int:
     return 1 if shape.gpu.is_amd else clamp(1 + STAGED_BYTES // max(staged, 1), 1, min(MAX_STAGES, turns))
 
 
-Blocks = tuple[Traversal, int, Axis, int]  # the form, the rows of a program, the inner axis, and the threads
+Blocks = tuple[
+    Traversal, int, BlockedAxis, int
+]  # the form, the rows of a program, the inner axis, and the threads
 
 
 def _held(shape: Shape, flat: Nest) -> int | None:
@@ -111,7 +113,7 @@ def _sorted_rows(shape: Shape, flat: Nest) -> Blocks:
     width = power_of_two(shape.width)
     rows = shape.axis(flat.outer[0], _row_block(shape, SORTED_ELEMENTS // width)).block
     threads = shape.threads(rows * width // SORTED_PER_THREAD)
-    return Traversal.PERSISTENT, rows, Axis(flat.inner[0], width), threads
+    return Traversal.PERSISTENT, rows, BlockedAxis(flat.inner[0], width), threads
 
 
 def _streams(flat: Nest) -> list[Expr]:
@@ -131,7 +133,7 @@ def _matrix_by_vector(shape: Shape, flat: Nest) -> Blocks | None:
         return None
     rows = shape.axis(flat.outer[0], rows).block
     if block >= shape.width and _held(shape, flat):
-        return Traversal.PERSISTENT, rows, Axis(inner, block), threads
+        return Traversal.PERSISTENT, rows, BlockedAxis(inner, block), threads
     return Traversal.LOOPED, rows, shape.axis(inner, block, contiguous=True), threads
 
 
@@ -152,7 +154,7 @@ def _rows(shape: Shape, flat: Nest) -> Blocks:
         ragged = shape.width % shape.vector != 0 and shape.axis(inner, 2048, contiguous=True).peeled
         worthwhile = width <= SINGLE_PASS_WIDTH or (len(passes(flat)) > 1 and not ragged)
         if worthwhile and rows * width <= threads * most:
-            return Traversal.PERSISTENT, rows, Axis(inner, width), threads
+            return Traversal.PERSISTENT, rows, BlockedAxis(inner, width), threads
     if shape.choice.any_size and not isinstance(inner.extent, int):
         width = max(width, UNKNOWN_ROW)
     # Each turn of a loop that merges blocks waits for all its warps, so it should have much in flight.
@@ -231,7 +233,7 @@ def _columns(shape: Shape, flat: Nest) -> Blocks:
         # A loop needs fewer registers, and overlaps its loads with other programs' arithmetic.
         again = len(passes(with_primitive_reductions(flat))) > 1
         if columns * height <= threads * max(per_thread, again * HELD_REGISTERS // 2 // held):
-            return Traversal.PERSISTENT, columns, Axis(inner, height), threads
+            return Traversal.PERSISTENT, columns, BlockedAxis(inner, height), threads
     return Traversal.LOOPED, columns, shape.axis(inner, min(threads * per_thread // columns, height)), threads
 
 
@@ -263,7 +265,7 @@ def _grouped(shape: Shape, flat: Nest) -> NestPlan:
     return NestPlan(
         with_primitive_reductions(flat),
         Traversal.PERSISTENT if needs_whole_rows(flat) else Traversal.POINTWISE,
-        (Axis(outer, rows), Axis(inner, width)),
+        (BlockedAxis(outer, rows), BlockedAxis(inner, width)),
         threads,
         # There are few programs, and each waits at every reduction, so the next rows have to be on their way.
         stages=_stages(shape, flat, rows * width, -(-share // rows)),

@@ -10,7 +10,13 @@ from compilebackend.passes.ir.index import Index, Var, unflatten
 from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.triton_kernels.plan.access import contiguous_bytes, narrowest_stream
-from compilebackend.triton_kernels.plan.blocks import MAX_THREADS, VECTOR_BYTES, Axis, Choice, power_of_two
+from compilebackend.triton_kernels.plan.blocks import (
+    MAX_THREADS,
+    VECTOR_BYTES,
+    BlockedAxis,
+    Choice,
+    power_of_two,
+)
 from compilebackend.triton_kernels.plan.gpu import Gpu
 
 PEEL_ELEMENTS = 1 << 16  # below this, vector accesses are not worth a second copy of the code
@@ -69,13 +75,15 @@ class Shape:
     def scaled(self, per_thread: int) -> int:
         return max(int(per_thread * self.choice.work), 1)
 
-    def axis(self, var: Var, block: int, contiguous: bool = False) -> Axis:
+    def axis(self, var: Var, block: int, contiguous: bool = False) -> BlockedAxis:
         """Symbolic extents keep their block, since they may be far larger than their hint."""
         if isinstance(var.extent, int):
             block = min(block, power_of_two(var.extent))
         extent = hint(var.extent)
         large = self.rows * max(self.width, 1) >= PEEL_ELEMENTS
-        return Axis(var, block, contiguous and large and extent > 2 * block and extent % self.vector != 0)
+        return BlockedAxis(
+            var, block, contiguous and large and extent > 2 * block and extent % self.vector != 0
+        )
 
     def outer_groups(self, block: int) -> list[list[Var]]:
         """The outer axes in two groups if a block never leaves the second, so that the first is a scalar."""

@@ -11,7 +11,7 @@ from compilebackend.passes.ir.index import Div, Var
 from compilebackend.passes.ir.sizes import hint
 from compilebackend.passes.ir.tiles import Tile
 from compilebackend.passes.ir.values import Expr, postorder
-from compilebackend.triton_kernels.plan.blocks import Axis, Choice, NestPlan, Traversal, power_of_two
+from compilebackend.triton_kernels.plan.blocks import BlockedAxis, Choice, NestPlan, Traversal, power_of_two
 from compilebackend.triton_kernels.plan.gpu import Gpu
 from compilebackend.triton_kernels.plan.shapes import clamp
 from compilebackend.triton_kernels.plan.totals import tile_passes
@@ -37,8 +37,8 @@ class TilePlan(NestPlan):
     depth: int = MIN_BLOCK  # a product that is deeper, or of unknown depth, takes a loop of such steps
     group: int = 0  # a turn goes in steps of this many points, which share a scale
 
-    def depth_axis(self, var: Var) -> Axis:
-        return Axis(var, min(_block(var), self.depth))
+    def depth_axis(self, var: Var) -> BlockedAxis:
+        return BlockedAxis(var, min(_block(var), self.depth))
 
     def is_whole(self, var: Var) -> bool:
         return isinstance(var.extent, int) and var.extent <= self.depth
@@ -80,8 +80,13 @@ def plan_tile(tile: Tile, gpu: Gpu, choice: Choice) -> TilePlan:
         streamed = math.gcd(streamed, group * max(products // pairs, 1), hint(tile.streamed.extent))
 
     def plan(streamed: int, stages: int) -> TilePlan:
-        grid = [Axis(var, 1) for var in tile.outer[:-2]]
-        axes = (*grid, Axis(tile.owned, owned), Axis(tile.held, held), Axis(tile.streamed, streamed))
+        grid = [BlockedAxis(var, 1) for var in tile.outer[:-2]]
+        axes = (
+            *grid,
+            BlockedAxis(tile.owned, owned),
+            BlockedAxis(tile.held, held),
+            BlockedAxis(tile.streamed, streamed),
+        )
         threads = warps * gpu.warp_size
         return TilePlan(tile, Traversal.LOOPED, axes, threads, False, stages, depth, min(group, streamed))
 

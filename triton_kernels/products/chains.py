@@ -41,7 +41,7 @@ MIN_COSTLY_PARTS = 4  # where parts end in a kernel of their own, and the next c
 class _Group:
     """What will be one tile. Until then it stands among the graph's steps."""
 
-    loops: tiling.Loops
+    loops: tiling.TileLoops
     by_rows: bool | None  # None if it skips no blocks
     stores: list[Store] = dataclasses.field(default_factory=list)
     known: dict[Expr, Expr] = dataclasses.field(default_factory=dict)  # the reads of what is in registers
@@ -58,7 +58,7 @@ class _Group:
         roots = [*self.alarms, *(root for store in self.stores for root in store.roots)]
         return [value.buffer for value in postorder(roots) if value.op == "read"]
 
-    def takes(self, loops: tiling.Loops, by_rows: bool | None, multiplies: bool) -> bool:
+    def takes(self, loops: tiling.TileLoops, by_rows: bool | None, multiplies: bool) -> bool:
         same = (loops._replace(held=self.loops.held), by_rows) == (self.loops, self.by_rows)
         room = loops.held is self.loops.held and (self.sums + 1) * hint(loops.held.extent) <= MAX_HELD
         return same and (not multiplies or not self.sums or room)
@@ -167,7 +167,7 @@ class _Tiling:
         costly = any(not narrow.isdisjoint(link.original.reads) for link in self.chain.links)
         return 1 if costly and count < MIN_COSTLY_PARTS else count
 
-    def _in_two_stages(self, stage: Stage, reader: Reader, loops: tiling.Loops) -> None:
+    def _in_two_stages(self, stage: Stage, reader: Reader, loops: tiling.TileLoops) -> None:
         """The tile leaves a reducer's whole state for each part and each unsummed point."""
         cx, total = self.cx, reader.total
         assert total is not None
@@ -190,7 +190,7 @@ class _Tiling:
         matmul = Matmul.of(stage)
         cx.add(matmul.finished(value) if matmul else dataclasses.replace(stage, inner=(), value=value))
 
-    def _join(self, reader: Reader, loops: tiling.Loops, stores: list[Store]) -> _Group:
+    def _join(self, reader: Reader, loops: tiling.TileLoops, stores: list[Store]) -> _Group:
         """Puts the stores in a group that can come after all that they load, or else in a new one."""
         by_rows, origins, watched = self._skips(reader), list(reader.origins), list[Expr]()
 

@@ -156,7 +156,7 @@ def as_tile(gpu: Gpu, operands: Operands) -> Array:
     swapped |= cx.target.invariant
     owned, held = (column, row) if swapped else (row, column)
     steps = Var(0, sizes.floor_div(matmul.depth.extent, operands.packing), True)
-    loops, mapping = tiling.Loops.merging(batch=batch, owned=[owned], held=[held], streamed=[steps])
+    loops, mapping = tiling.TileLoops.merging(batch=batch, owned=[owned], held=[held], streamed=[steps])
     # With more rows than a warp's, partial sums would be as many bytes as the weights.
     programs = loops.programs * max(hint(held.extent) // 16, 1)
     if not cx.target.invariant:

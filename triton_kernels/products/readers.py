@@ -32,7 +32,7 @@ MAX_PRODUCTS = 4  # blocks of scores that one turn can hold
 class Reader:
     stage: Stage  # over `loops`, with its total in `total`
     total: Expr | None  # None if it scatters
-    loops: tiling.Loops
+    loops: tiling.TileLoops
     unsummed: dict[Var, Index]  # its summed loops that are not streamed, and so are left to a later stage
     product: Buffer  # whose axes it follows
     by_rows: bool | None  # whether it owns that product's rows or its columns; None if not simply either
@@ -99,7 +99,7 @@ class Readers:
 
         return tiling.expanded(self.cx, operand, is_copy, origins) if operand.op == "read" else operand
 
-    def _product(self, read: Expr, loops: tiling.Loops, origins: list[Origin]) -> Expr:
+    def _product(self, read: Expr, loops: tiling.TileLoops, origins: list[Origin]) -> Expr:
         matmul = Matmul.of(self.wide[read.buffer])
         assert matmul is not None
         stage, extent = matmul.stage, matmul.depth.extent
@@ -127,7 +127,7 @@ def _oriented(a: Expr, b: Expr, over: Var, across: Var, owned: Var, dtype: torch
     return values.dot(a, b, [over], dtype)
 
 
-def _line_up(stage: Stage, read: Expr) -> tuple[tiling.Loops, dict[Var, Index], list[Var]]:
+def _line_up(stage: Stage, read: Expr) -> tuple[tiling.TileLoops, dict[Var, Index], list[Var]]:
     """Sorts the stage's loops by the product's axis that they walk. Also gives `Reader.unsummed`."""
     matmul = Matmul.of(stage)
     summed: Collection[Var] = [matmul.depth] if matmul else stage.outer if stage.scatters else stage.inner
@@ -150,7 +150,9 @@ def _line_up(stage: Stage, read: Expr) -> tuple[tiling.Loops, dict[Var, Index], 
     streamed = [var for var in along if var in summed]
     held = [var for var in left if matmul and var in stage.outer[-2:]]
     other = [var for var in (*along, *left) if var not in streamed and var not in held]
-    loops, mapping = tiling.Loops.merging(batch=batch, other=other, owned=owned, held=held, streamed=streamed)
+    loops, mapping = tiling.TileLoops.merging(
+        batch=batch, other=other, owned=owned, held=held, streamed=streamed
+    )
     too_wide = matmul and hint(loops.held.extent) * matmul.dtype.itemsize > DEPTH_BYTES
     if _is_short(streamed) or not owned or too_wide:
         raise tiling.Untileable(f"the results of {stage.origins[-1].operator} do not fit the registers")

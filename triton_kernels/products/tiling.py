@@ -30,7 +30,7 @@ class Untileable(Exception):
     """Says why a chain cannot run as tiles."""
 
 
-class Loops(NamedTuple):
+class TileLoops(NamedTuple):
     """A tile's variables. Stages with the same extents get the same ones, and so share their values."""
 
     batch: Var
@@ -41,15 +41,15 @@ class Loops(NamedTuple):
     streamed: Var
 
     @staticmethod
-    def merging(**groups: Sequence[Var]) -> tuple[Loops, dict[Var, Index]]:
+    def merging(**groups: Sequence[Var]) -> tuple[TileLoops, dict[Var, Index]]:
         """One variable for each group of a stage's loops, and those loops in terms of them."""
         merged, mapping = [], dict[Var, Index]()
-        for slot, name in enumerate(Loops._fields):
+        for slot, name in enumerate(TileLoops._fields):
             extents = [var.extent for var in groups.get(name, ())]
             inner = name == "streamed"
             merged.append(var := Var(0 if inner else slot, sizes.product(extents), inner))
             mapping.update(zip(groups.get(name, ()), unflatten(var.index, extents)))
-        return Loops(*merged), mapping
+        return TileLoops(*merged), mapping
 
     @property
     def programs(self) -> int:
@@ -58,7 +58,7 @@ class Loops(NamedTuple):
             hint(self.batch.extent * self.other.extent) * -(-hint(self.owned.extent) // OWNED_BLOCK), 1
         )
 
-    def in_parts(self, count: int) -> Loops:
+    def in_parts(self, count: int) -> TileLoops:
         return self._replace(part=Var(self.part.slot, max(count, 1), False))
 
 

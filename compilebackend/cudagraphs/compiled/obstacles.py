@@ -112,4 +112,4 @@ def _variables_read(graph: Graph[Kernel]) -> set[str]:
 def _operand(value: Any) -> Any:
     if not isinstance(value, Strided):
         return value
-    return operators.Operand(value.array.buffer.device, value.array.dtype, value.array.rank)
+    return operators.TensorKind(value.array.buffer.device, value.array.dtype, value.array.rank)

@@ -152,7 +152,7 @@ class Observer(TorchDispatchMode):
         if not all(storage in self._made or storage in self._given for storage in host):
             return Reason.HOST_WORK
         if gpus:
-            return operators.obstacle(op, tree_map_only(Tensor, operators.Operand.of, arguments))
+            return operators.obstacle(op, tree_map_only(Tensor, operators.TensorKind.of, arguments))
         own = all(map(self.made, operators.written_by(op, arguments)))
         return None if own and torch.Tag.nondeterministic_seeded not in op.tags else Reason.HOST_WORK
 

@@ -63,7 +63,7 @@ def _is_vetted(name: str) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
+class TensorKind:
     """What `obstacle` has to know about a tensor, or about a compiled graph's buffer."""
 
     device: torch.device
@@ -71,16 +71,16 @@ class Operand:
     rank: int
 
     @staticmethod
-    def of(tensor: Tensor) -> Operand:
-        return Operand(tensor.device, tensor.dtype, tensor.dim())
+    def of(tensor: Tensor) -> TensorKind:
+        return TensorKind(tensor.device, tensor.dtype, tensor.dim())
 
     @property
     def is_cpu(self) -> bool:
         return self.device.type == "cpu"
 
 
-def _operands(value: Any) -> list[Operand]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Operand)]
+def _operands(value: Any) -> list[TensorKind]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, TensorKind)]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -98,7 +98,7 @@ def written_by(op: OpOverload, arguments: Mapping[str, Any]) -> list[Tensor]:
 
 
 def obstacle(op: OpOverload, arguments: dict[str, Any]) -> Reason | None:
-    """For a call that involves the GPU, with an Operand in place of each tensor.
+    """For a call that involves the GPU, with a TensorKind in place of each tensor.
 
     A 0-d CPU operand passes: the caller answers for its value.
     """
@@ -130,7 +130,7 @@ def _indexing_obstacle(arguments: Mapping[str, Any]) -> Reason | None:
     masks = [index for index in indices if index.dtype in (torch.bool, torch.uint8)]
     if any(operand.is_cpu for operand in (arguments["self"], *indices)):
         return Reason.HOST_WORK
-    if isinstance(values, Operand) and values.is_cpu:
+    if isinstance(values, TensorKind) and values.is_cpu:
         filled = len(masks) == len(indices) == 1 and not arguments.get("accumulate")  # becomes masked_fill_
         return None if filled else Reason.HOST_WORK
     return Reason.DATA_DEPENDENT if masks else None

@@ -84,7 +84,7 @@ def watching(report: Report) -> Iterator[None]:
     report.graphs.extend(describe_graph(each, report.target) for each in compiled)
 
 
-def _recompile(frame: dynamo.Frame) -> Recompile:
+def _recompile(frame: dynamo.TracedFrame) -> Recompile:
     """Without the number of the compile that owns the guard, and without Dynamo's notes on it."""
     guard = re.sub(r"^[\d/!]+: |\s+#.*|\s*\(HINT.*", "", frame.failed_guard.strip().partition("\n")[0])
     return Recompile(frame.function, f"{os.path.basename(frame.file)}:{frame.line}", guard)

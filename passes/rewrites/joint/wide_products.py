@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from compilebackend.passes.ir.products import Shape
+from compilebackend.passes.ir.products import ProductShape
 from compilebackend.passes.ir.values import NARROW_FLOATS
 from compilebackend.passes.rewrites.aten.decisions import decided_by
 from compilebackend.passes.rewrites.editing import insert, is_view
@@ -55,7 +55,7 @@ def recompute_wide_products(joint: Graph, targets: Callable[[torch.device], Targ
     for node in list(joint.nodes):
         if _name(node) in _PRODUCTS and _in_forward(node) and "recompute" not in node.meta:
             fake, depth = node.meta["val"], _right_operand(node).meta["val"].shape[-2]
-            shape, target = Shape.of([*fake.shape, depth], _hint), targets(fake.device)
+            shape, target = ProductShape.of([*fake.shape, depth], _hint), targets(fake.device)
             if target and not target.invariant and shape.is_wide(target.wide_bytes // fake.itemsize):
                 region = _region(node, shape)
                 has_loss = any(_name(user) in _LOSSES for each in region for user in each.users)
@@ -102,7 +102,7 @@ def _is_dropout(node: Node) -> bool:
     )
 
 
-def _region(product: Node, shape: Shape) -> list[Node]:
+def _region(product: Node, shape: ProductShape) -> list[Node]:
     """The forward's values that follow from the product and are as large. Empty if one has to be stored."""
     found = [product]
     for node in found:
@@ -133,7 +133,7 @@ def _from_statistics(joint: Graph, node: Node) -> Node:
     return result
 
 
-def _recompute(joint: Graph, region: list[Node], shape: Shape) -> None:
+def _recompute(joint: Graph, region: list[Node], shape: ProductShape) -> None:
     """With the masks and biases that it reads, which are quadratic too."""
     for node in [each for each in region if _is_dropout(each)]:
         items = {user.args[1]: user for user in node.users}

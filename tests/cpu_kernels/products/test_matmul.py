@@ -9,7 +9,7 @@ from compilebackend import pipeline
 from compilebackend.cpu_kernels.llvm.host import Host
 from compilebackend.cpu_kernels.products.product import Product
 from compilebackend.cpu_kernels.routes import choice
-from compilebackend.passes.ir.products import Shape
+from compilebackend.passes.ir.products import ProductShape
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, products
 
@@ -88,7 +88,7 @@ def test_the_route_follows_from_the_processor_and_the_sizes(monkeypatch):
     def on(cpu, *features):
         host = Host("x86_64-linux-gnu", cpu, frozenset(["avx2", "fma", "f16c", *features]))
         monkeypatch.setattr(choice, "this_host", lambda: host)
-        large, layer = Shape(1, 2048, 2048, 2048, False), Shape(1, 128, 3072, 768, False)
+        large, layer = ProductShape(1, 2048, 2048, 2048, False), ProductShape(1, 128, 3072, 768, False)
         own = [not choice.library_is_faster(shape, torch.float32) for shape in (large, layer)]
         return [*own, *map(choice.has_routine, (torch.bfloat16, torch.int8, torch.float64))]
 

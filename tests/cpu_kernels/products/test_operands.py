@@ -9,7 +9,7 @@ from torch import rand, randint, randn
 
 from compilebackend.cpu_kernels.llvm.host import Host, compiling
 from compilebackend.cpu_kernels.products import routine
-from compilebackend.cpu_kernels.products.problem import Tile
+from compilebackend.cpu_kernels.products.problem import RegisterTile
 from compilebackend.cpu_kernels.routes import matmul, operands
 from compilebackend.passes.ir.steps import Call
 from tests.checking import check
@@ -154,7 +154,7 @@ def test_int8_activations_are_multiplied_exactly(rows):
 @pytest.mark.parametrize(("feature", "instruction"), [("avx2", "vpmaddwd"), ("avxvnni", "vpdpwssd")])
 def test_pairs_use_the_best_instruction(feature, instruction):
     host = Host("x86_64-linux-gnu", "x86-64-v3", frozenset(["avx2", "fma", feature]))
-    with compiling(routine.source(torch.int32, Tile.of(host), host), host) as (machine, module):
+    with compiling(routine.source(torch.int32, RegisterTile.of(host), host), host) as (machine, module):
         assembly = machine.emit_assembly(module)
     assert instruction in assembly and "vpmulld" not in assembly
 
@@ -204,7 +204,7 @@ def test_the_models_that_torchao_makes(form):
 
 @pytest.mark.long
 def test_the_tiles_of_avx512_read_the_same_slabs(monkeypatch):
-    monkeypatch.setattr(matmul, "tile", lambda: Tile(12, 16))
+    monkeypatch.setattr(matmul, "tile", lambda: RegisterTile(12, 16))
     fn = lambda x, packed, scales, a, b: (int4_linear(x, packed, scales), torch._int_mm(a, b))
     seen = check(fn, randn(37, 832), *int4_weights(211, 832), int8(35, 1030), int8(1030, 50), **CLOSE)
     assert [each.tile.lanes for each in products(seen)] == [16, 16]

@@ -10,14 +10,14 @@ import torch
 
 from compilebackend.cpu_kernels.llvm.host import Host, object_code, this_host
 from compilebackend.cpu_kernels.products import routine
-from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem, Tile, blocking
+from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem, RegisterTile, blocking
 from compilebackend.cpu_kernels.products.product import Product, ResultType
 
-NATIVE = Tile.of(this_host())
+NATIVE = RegisterTile.of(this_host())
 # LLVM splits wider vectors, so any host can check the tiles of AVX2, AVX-512 and NEON.
 TILES = [
-    pytest.param(t, marks=[pytest.mark.long] * (t not in (NATIVE, Tile(12, 16))))
-    for t in (Tile(6, 8), Tile(12, 16), Tile(12, 4))
+    pytest.param(t, marks=[pytest.mark.long] * (t not in (NATIVE, RegisterTile(12, 16))))
+    for t in (RegisterTile(6, 8), RegisterTile(12, 16), RegisterTile(12, 4))
 ]
 
 
@@ -89,7 +89,10 @@ def test_a_pickled_product_can_be_called_from_several_threads():
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])
 def test_blocks_fit_their_memory_and_keep_the_threads_busy(threads):
     for tile, (rows, columns), channels, taps in itertools.product(
-        (Tile(6, 8), Tile(12, 16)), ((128, 3072), (6272, 64), (512, 50257)), (64, 200, 2048), (1, 9, 49, 64)
+        (RegisterTile(6, 8), RegisterTile(12, 16)),
+        ((128, 3072), (6272, 64), (512, 50257)),
+        (64, 200, 2048),
+        (1, 9, 49, 64),
     ):
         plan = blocking(Problem(rows, columns, channels, 0, 0, 0, 0, 0, taps=taps), tile, 4, threads)
         assert 0 < plan.block_channels * taps <= MAX_DEPTH
@@ -104,4 +107,4 @@ def test_it_compiles_for_other_processors():
         Host("x86_64-linux-gnu", "x86-64-v4", avx512),
         Host("aarch64-linux-gnu", "generic", frozenset()),
     ):
-        assert object_code(routine.source(torch.bfloat16, Tile.of(host), host), host)
+        assert object_code(routine.source(torch.bfloat16, RegisterTile.of(host), host), host)
