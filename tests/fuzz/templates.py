@@ -79,9 +79,10 @@ ASSEMBLY = {
 }
 MATMULS = {
     RING: """{a} @ {matrix}; {a} @ {a}.mT; {a}.mT @ {twin}; {a} @ {row}
-        F.linear({a}, {matrix}.t(), {a}.new_ones(1)); torch.addmm({a} @ {a}.mT, {a}, {twin}.mT, alpha={k})
-        torch.baddbmm({a} @ {a}.mT, {a}, {twin}.mT, beta={k}); ({a} @ {a}.mT).tril() @ {twin}""",
-    SMOOTH: "({a} @ {twin}.mT * 0.125).softmax(-1) @ {a}",
+        F.linear({a}, {matrix}.t(), {a}.new_ones(1)); torch.addmm({a}[:, :1], {a}, {twin}.mT, alpha={k})
+        torch.baddbmm({a}[..., :1], {a}, {twin}.mT, beta={k})""",
+    # The first product is rounded, which the oracle cannot see within one statement.
+    SMOOTH: "({a} @ {twin}.mT * 0.125).softmax(-1) @ {a}; ({a} @ {a}.mT).tril() @ {twin}",
 }
 UPDATES = {
     RING: """{a}.add_({b}); {a}.mul_({k}); {a}.sub_({b}.clone()); {a}[{slice}].add_(1)
