@@ -26,9 +26,9 @@ def _target(device: torch.device) -> Target | None:
         return None
     if device.type == "cpu":
         from compilebackend.cpu_kernels.plan import target as cpu
-        from compilebackend.cpu_kernels.routes.matmul import multiply
+        from compilebackend.cpu_kernels.routes.matmul import multiply, needs_library
 
-        return dataclasses.replace(cpu.target_for(), multiply=multiply)
+        return dataclasses.replace(cpu.target_for(), multiply=multiply, needs_library=needs_library)
     from compilebackend.triton_kernels.products import target as gpu
 
     return gpu.target_for(device)

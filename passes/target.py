@@ -27,6 +27,8 @@ class Target:
     block_bytes: int  # and then this much of it exists at a time
     # From a Builder and a Matmul: its sums by the device's own routine, or None for the library.
     multiply: Callable[[Any, Any], Any] = lambda cx, matmul: None
+    # Whether a block of this dtype has to call the library, from Python, and so had better be larger.
+    needs_library: Callable[[torch.dtype], bool] = lambda dtype: False
     max_sorted: int = 1  # elements of a row that a kernel sorts whole
     launch_instructions: int = 0  # the redundant work that is worth doing to save one kernel
     # From a Builder, a Chain, its Hidden columns and the buffers needed later: whether it added the chain as

@@ -12,28 +12,44 @@ import torch
 from torch import Tensor
 
 from compilebackend.passes.ir.blocks import Output
-from compilebackend.program.program import Program
+from compilebackend.program.program import Loadable, Program
 
 COLUMN_GRAIN = 16  # elements: whole cache lines, and whole panels of a product
 
 Span = tuple[int, int]  # a start and a length
+Block = tuple[Span, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class BodyInPython:
+    """It calls a library, or launches kernels on a GPU."""
+
+    program: Program
+
+    def load(self) -> Callable[..., None]:
+        body = self.program.load()
+
+        def run(blocks: Iterable[Block], _: Sequence[Output], outputs: list[Tensor], inputs: Any) -> None:
+            for spans in blocks:
+                body([*itertools.chain(*spans), *outputs, *inputs])
+
+        return run
 
 
 @dataclasses.dataclass(frozen=True)
 class BlockLoop:
-    body: Program
+    body: Loadable  # as a function of the blocks, what the outputs are, those tensors, and the other inputs
     outputs: tuple[Output, ...]
     alarms: int
 
     def load(self) -> Callable[..., list[Tensor]]:
         body = self.body.load()
 
-        def run(blocks: Iterable[Sequence[Span]], outputs: list[Tensor], inputs: Sequence[Any]) -> None:
+        def run(blocks: Iterable[Block], outputs: list[Tensor], inputs: Sequence[Any]) -> None:
             for tensor, output in zip(outputs, self.outputs):
                 if output.start is not None:
                     tensor.fill_(output.start)
-            for spans in blocks:
-                body([*itertools.chain(*spans), *outputs, *inputs])
+            body(blocks, self.outputs, outputs, inputs)
 
         def call(axes: Sequence[Span], layouts: Sequence[Any], visible: Any, *inputs: Any) -> list[Tensor]:
             outputs = [
@@ -50,13 +66,13 @@ class BlockLoop:
         return call
 
 
-def every_block(spans: Sequence[Sequence[Span]]) -> Iterable[Sequence[Span]]:
+def every_block(spans: Sequence[Sequence[Span]]) -> Iterable[Block]:
     return itertools.product(*spans)
 
 
 def _visible_blocks(
     spans: Sequence[list[Span]], axes: Sequence[Span], first: list[Any], last: list[Any]
-) -> Iterator[Sequence[Span]]:
+) -> Iterator[Block]:
     rows, width = spans[-2], axes[-1][0]
     if len(spans) == 2:
         yield from _with_columns(rows, first, last, width)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from compilebackend.passes.ir import sizes
+from compilebackend.passes.ir.values import Expr
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload, name_of
 
 aten = torch.ops.aten
@@ -31,6 +32,11 @@ def tuple_of(items: Sequence[str]) -> str:
 
 def sizes_of(values: Sequence[sizes.Size]) -> str:
     return tuple_of([sizes.render(value) for value in values])
+
+
+def scalar_of(value: Expr) -> tuple[str, str]:
+    """A kernel's run-time number, with "q" for an int or "d" for a float."""
+    return (f"float({value.attr})", "d") if value.dtype.is_floating_point else (f"int({value.attr})", "q")
 
 
 def _attribute(owner: str, name: str) -> str:

@@ -1,13 +1,16 @@
-"""Groups CPU kernels into runs, and decides when each step's memory is allocated and freed."""
+"""Groups CPU kernels and products into runs, and decides when each step's memory is allocated and freed."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 
+from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.kernels import Kernel
-from compilebackend.passes.ir.steps import Call, Graph
+from compilebackend.passes.ir.sizes import Size
+from compilebackend.passes.ir.steps import Call, Graph, Routine
 
 # A run's results are all allocated before it and its operands freed after it. That is worth it only while
 # kernels are so small that a call from Python counts.
@@ -17,18 +20,30 @@ ARENA_ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 
 @dataclasses.dataclass
 class Statement:
-    """What one line of the program does: a call, a GPU kernel, or a run of CPU kernels."""
+    """What one line of the program does: a call, a GPU kernel, or a run."""
 
     steps: list[Kernel | Call]
     allocates: list[Buffer] = dataclasses.field(default_factory=list)
     frees: list[Buffer] = dataclasses.field(default_factory=list)
-    arena: dict[Buffer, int] = dataclasses.field(default_factory=dict)  # offsets of what never leaves a run
-    arena_bytes: int = 0
+    arena: dict[Buffer, Size] = dataclasses.field(default_factory=dict)  # offsets of what never leaves a run
+    arena_bytes: Size = 0
+
+
+def written(step: Kernel | Call) -> list[Buffer]:
+    return [*step.writes, *(step.produces if isinstance(step, Call) else ())]
 
 
 def storages(step: Kernel | Call) -> list[Buffer]:
-    made = step.produces if isinstance(step, Call) else []
-    return list(dict.fromkeys(buffer.storage for buffer in (*step.reads, *step.writes, *made)))
+    return list(dict.fromkeys(buffer.storage for buffer in (*step.reads, *written(step))))
+
+
+def as_one_run(graph: Graph[Kernel]) -> Statement | None:
+    """For a graph that returns nothing. None if some step needs Python."""
+    if graph.constants or not all(map(joins_runs, graph.steps)):
+        return None
+    made = (each for step in graph.steps for each in storages(step) if each not in graph.inputs)
+    _fill_arena(statement := Statement([*graph.steps], arena=dict.fromkeys(made, 0)))
+    return statement
 
 
 def plan_memory(graph: Graph[Kernel]) -> list[Statement]:
@@ -38,7 +53,7 @@ def plan_memory(graph: Graph[Kernel]) -> list[Statement]:
     given = {each for each in graph.inputs if isinstance(each, Buffer)}
     for statement in statements:
         for step in statement.steps:
-            given.update(step.produces if isinstance(step, Call) else ())
+            given.update(step.produces if isinstance(step, Call) and not joins_runs(step) else ())
             for storage in storages(step):
                 first.setdefault(storage, statement)
                 last[storage] = statement
@@ -47,7 +62,7 @@ def plan_memory(graph: Graph[Kernel]) -> list[Statement]:
         if storage.name in graph.constants and not storage.version:
             continue
         brief = last[storage] is statement and storage not in returned
-        if storage not in given and brief and _is_run(statement.steps[0]) and _fits_arena(storage):
+        if storage not in given and brief and joins_runs(statement.steps[0]) and _fits_arena(storage):
             statement.arena[storage] = 0  # placed below
             continue
         if storage not in given:
@@ -60,8 +75,10 @@ def plan_memory(graph: Graph[Kernel]) -> list[Statement]:
     return statements
 
 
-def _is_run(step: Kernel | Call) -> bool:
-    return isinstance(step, Kernel) and step.device.type == "cpu"
+def joins_runs(step: Kernel | Call) -> bool:
+    if isinstance(step, Kernel):
+        return step.device.type == "cpu"
+    return isinstance(step.target, Routine) and step.target.joins_runs
 
 
 def _fits_arena(storage: Buffer) -> bool:
@@ -70,16 +87,19 @@ def _fits_arena(storage: Buffer) -> bool:
 
 def _grouped(steps: Sequence[Kernel | Call]) -> Iterator[list[Kernel | Call]]:
     run: list[Kernel | Call] = []
-    size, written = 0, set[Buffer]()
+    is_full, size, seen = False, 0, set[Buffer]()
     for step in steps:
         # The pieces of a concatenation share one result.
-        if run and (not _is_run(step) or (size > MAX_RUN_BYTES and not written.issuperset(step.writes))):
+        if run and (not joins_runs(step) or (is_full and not seen.issuperset(written(step)))):
             yield run
-            run, size, written = [], 0, set()
-        if _is_run(step):
+            run, is_full, size, seen = [], False, 0, set()
+        if joins_runs(step):
             run.append(step)
-            size += sum(buffer.bytes_hint for buffer in step.writes if buffer not in written)
-            written.update(step.writes)
+            size += sum(buffer.bytes_hint for buffer in written(step) if buffer not in seen)
+            seen.update(written(step))
+            # Symbolic sizes may far exceed their hints, so such a run must not span many layers.
+            may_grow = isinstance(step, Call) and not isinstance(step.produces[0].span, int)
+            is_full |= size > MAX_RUN_BYTES or may_grow
         else:
             yield [step]
     if run:
@@ -87,22 +107,19 @@ def _grouped(steps: Sequence[Kernel | Call]) -> Iterator[list[Kernel | Call]]:
 
 
 def _fill_arena(statement: Statement) -> None:
-    """Each buffer takes the first gap that is wide enough."""
-    touched = [storages(step) for step in statement.steps]
+    """Each buffer takes the free slot that is nearest in size, or a new one."""
+    touched = [[each for each in storages(step) if each in statement.arena] for step in statement.steps]
     last = {storage: position for position, group in enumerate(touched) for storage in group}
-    waiting = set(statement.arena)
-    live: list[tuple[int, int, int]] = []  # start, end, and the last kernel that uses it
+    slots: list[list[Buffer]] = []  # the buffers that follow each other in each
     for position, group in enumerate(touched):
-        live = [each for each in live if each[2] >= position]
-        for storage in (storage for storage in group if storage in waiting):
-            waiting.remove(storage)
-            assert isinstance(storage.span, int)
-            size = -(-storage.span * storage.dtype.itemsize // ARENA_ALIGNMENT) * ARENA_ALIGNMENT
-            offset = 0
-            for start, end, _ in sorted(live):
-                if offset + size <= start:
-                    break
-                offset = max(offset, end)
-            live.append((offset, offset + size, last[storage]))
-            statement.arena[storage] = offset
-            statement.arena_bytes = max(statement.arena_bytes, offset + size)
+        for storage in (each for each in group if all(each is not slot[-1] for slot in slots)):
+            free = (slot for slot in slots if last[slot[-1]] < position)
+            slot = min(free, key=lambda slot: abs(slot[0].bytes_hint - storage.bytes_hint), default=[])
+            slots += [slot] * (not slot)
+            slot.append(storage)
+    for slot in slots:
+        statement.arena |= dict.fromkeys(slot, statement.arena_bytes)
+        size = functools.reduce(
+            sizes.maximum, dict.fromkeys(each.span * each.dtype.itemsize for each in slot)
+        )
+        statement.arena_bytes += sizes.ceil_div(size, ARENA_ALIGNMENT) * ARENA_ALIGNMENT

@@ -29,9 +29,9 @@ from compilebackend.passes.ir.steps import (
 from compilebackend.passes.regions import Unguarded
 from compilebackend.passes.rewrites.editing import starts_collective
 from compilebackend.program import runtime
-from compilebackend.program.blocks import BlockLoop
-from compilebackend.program.literals import Literals, sizes_of, tuple_of
-from compilebackend.program.memory import Statement, plan_memory
+from compilebackend.program.blocks import BlockLoop, BodyInPython
+from compilebackend.program.literals import Literals, scalar_of, sizes_of, tuple_of
+from compilebackend.program.memory import Statement, as_one_run, joins_runs, plan_memory
 from compilebackend.program.program import Loadable, Program
 from compilebackend.torch_private.operators import HigherOrderOperator, OpOverload
 
@@ -102,16 +102,18 @@ class _Writer:
             if isinstance(step, Call) and isinstance(step.target, Subgraph):
                 self._enter(step, statement.frees)
                 continue
-            if isinstance(step, Call):
-                self._call(step)
-            elif step.device.type == "cpu":
+            if joins_runs(step):
                 self._run(statement)
+            elif isinstance(step, Call):
+                self._call(step)
             else:
                 self._launch(step)
             if statement.frees:
                 self.lines.append(f"del {', '.join(map(self._name, statement.frees))}")
         self._return()
+        return self._finished()
 
+    def _finished(self) -> Program:
         constants = dict(self.literals.constants)
         for name, value in self.graph.constants.items():
             if isinstance(value, Subgraph):
@@ -193,40 +195,36 @@ class _Writer:
         self.loadables[name := f"{hint}_{len(self.loadables)}"] = loadable
         return name
 
-    @staticmethod
-    def _numbers(kernel: Kernel) -> list[tuple[str, str]]:
-        """Its symbols and scalars, each with "q" for an int or "d" for a float."""
-        numbers = [(symbol.text, "q") for symbol in kernel.symbols]
-        for value in kernel.scalars:
-            is_float = value.dtype.is_floating_point
-            numbers.append((f"float({value.attr})", "d") if is_float else (f"int({value.attr})", "q"))
-        return numbers
-
     def _launch(self, kernel: Kernel) -> None:
         arguments = [f"stream{self._use_gpu(kernel.device)}"]
         arguments += [f"{self._name(storage)}.data_ptr()" for storage, _ in kernel.pointers]
-        arguments += [text for text, _ in self._numbers(kernel)]
+        arguments += [
+            *(each.text for each in kernel.symbols),
+            *(scalar_of(each)[0] for each in kernel.scalars),
+        ]
         self.lines.append(f"{self._loadable(kernel.name, self.artifacts[kernel])}({', '.join(arguments)})")
 
     def _run(self, statement: Statement) -> None:
-        from compilebackend.cpu_kernels.runtime.runs import InArena, Run  # a GPU program never needs LLVM
+        from compilebackend.program.native import run_of  # a GPU program never needs LLVM
 
-        kernels = [step for step in statement.steps if isinstance(step, Kernel)]
-        values: dict[tuple[str, str], int] = {}
-        position = lambda value: values.setdefault(value, len(values))
-        arguments = []
-        for kernel in kernels:
-            pointers = [
-                InArena(statement.arena[each])
-                if each in statement.arena
-                else position((self._name(each), "t"))
-                for each, _ in kernel.pointers
-            ]
-            arguments.append((*pointers, *map(position, self._numbers(kernel))))
-        artifacts = tuple(self.artifacts[kernel] for kernel in kernels)
-        run = Run(artifacts, tuple(arguments), "".join(kind for _, kind in values), statement.arena_bytes)
-        name = self._loadable(kernels[0].name if len(kernels) == 1 else f"run_of_{len(kernels)}", run)
-        self.lines.append(f"{name}({', '.join(text for text, _ in values)})")
+        run, values = run_of(statement, self.artifacts, self._name)
+        count = len(run.launches)
+        name = self._loadable(run.launches[0].artifact.name if count == 1 else f"run_of_{count}", run)
+        self.lines.append(f"{name}({', '.join([*values, *map(sizes.render, run.sizes)])})")
+
+    def body(self, loop: Blocks) -> Loadable:
+        """Of the loop whose body is this writer's graph."""
+        if (statement := as_one_run(self.graph)) is None:
+            return BodyInPython(self.program(Unguarded()))
+        from compilebackend.program.native import run_of
+        from compilebackend.program.native_blocks import NativeBody
+
+        outputs = [each for each in self.graph.inputs if isinstance(each, Buffer)][: len(loop.outputs)]
+        shifts = {each: sizes.symbol(f"{self._name(each)}_shift", 0) for each in outputs}
+        run, values = run_of(statement, self.artifacts, self._name, shifts)
+        names = [*map(sizes.render, shifts.values()), *map(self._name, self.graph.inputs)]
+        self.lines += [f"{tuple_of(names)} = args", f"return {tuple_of(values)}, {sizes_of(run.sizes)}"]
+        return NativeBody(run, self._finished(), loop.cut)
 
     def _tensor(self, tensor: Strided, function: str = "view") -> str:
         array, name = tensor.array, self._name(tensor.array.buffer)
@@ -264,7 +262,7 @@ class _Writer:
 
     def _function(self, target: Any) -> str:
         if isinstance(target, Blocks):
-            body = write_program(target.body, self.artifacts, Unguarded())
+            body = _Writer(target.body, self.artifacts, addressed_storages(target.body)).body(target)
             return self._loadable(target.name, BlockLoop(body, target.outputs, target.alarms))
         if isinstance(target, Routine):
             return self._loadable(target.name, target)

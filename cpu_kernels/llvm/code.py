@@ -120,6 +120,16 @@ class Code:
         value = i64(value)
         return self.fresh(value.element, value.lanes, f"freeze {value}")
 
+    def settled(self, value: Value) -> Value:
+        """In a register by now, as a number of which LLVM knows nothing. No later load comes before it.
+
+        That keeps the scheduler from spilling a tile, and strength reduction from multiplying its pointers.
+        """
+        if value.lanes > 1 and (self.host.is_arm or 4 * value.lanes != self.host.vector_bytes):
+            return value
+        text = f'call {value.type} asm sideeffect "", "={"r" if value.lanes == 1 else "v"},0"({value})'
+        return self.fresh(value.element, value.lanes, text)
+
     def pure(self, element: str, lanes: int, text: str, *operands: Value) -> Value:
         """An instruction whose result depends on `operands` alone."""
         depth = max([operand.depth for operand in operands])

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, i64
+from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, i64, vector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +77,11 @@ class Function:
 
     def address(self, pointer: Value) -> Word:
         return self.word(self.code.convert("ptrtoint", pointer, "i64"))
+
+    def first_lanes(self, count: Word, lanes: int) -> Value:
+        """A mask."""
+        limit = self.code.convert("trunc", i64(count.value), "i32")
+        return self.code.op("icmp slt", vector(range(lanes), "i32"), limit)
 
     def local(self, size: int) -> Word:
         """That many bytes of stack."""

@@ -2,7 +2,7 @@
 
 A piece is `lines` lines of `length` elements. Element `u` of line `v` goes to
 `target + v * line_pitch + u // panel * panel_pitch + u % panel`, where `panel` is a tile's width. Lines are
-filled up to whole panels, with zeros or with copies. Steps and pitches are in bytes.
+filled up to whole vectors, with zeros or with copies. Steps and pitches are in bytes.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import torch
 
 from compilebackend.cpu_kernels.llvm import memory
 from compilebackend.cpu_kernels.llvm.arithmetic import stored_as
-from compilebackend.cpu_kernels.llvm.code import Value, constant, i64, vector
+from compilebackend.cpu_kernels.llvm.code import Value, constant
 from compilebackend.cpu_kernels.llvm.function import Function, Word
 from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.products.problem import RegisterTile
@@ -63,14 +63,18 @@ class Packing:
         )
 
     def _move(self, source: Word, target: Word, count: Word | None) -> None:
-        """One line of a panel: all of it, or `count` elements and then zeros."""
-        code, lanes = self.code, self.tile.lanes
-        for first in (0, lanes):
-            mask = None
-            if count is not None:
-                limit = code.convert("trunc", i64(count.value), "i32")
-                mask = code.op("icmp slt", vector(range(first, first + lanes), "i32"), limit)
-            self._store(target, first, self._widened(self._load(source, first, lanes, mask)))
+        """One line of a panel: all of it, or `count` elements."""
+        f, lanes = self.f, self.tile.lanes
+
+        def last(first: Word, mask: Value) -> None:
+            self._store(
+                target + first * 4, 0, self._widened(self._load(source + first * self.size, 0, lanes, mask))
+            )
+
+        if count is not None:
+            return f.each(0, count, lanes, lambda first: last(first, f.first_lanes(count - first, lanes)))
+        for first in range(0, self.tile.columns, lanes):
+            self._store(target, first, self._widened(self._load(source, first, lanes)))
 
     def _panels(self, length: Word, body: Callable[[Word, Word | None], None]) -> None:
         whole, rest = length // self.tile.columns, length & (self.tile.columns - 1)
@@ -137,7 +141,7 @@ class Packing:
             f.each(0, adjacent, 16, sixteen_lines)
             f.each(adjacent, lines, 1, one_line)
 
-        f.each(0, length.ceil_div(width) * width, 8, eight)
+        f.each(0, length.ceil_div(self.tile.lanes) * self.tile.lanes, 8, eight)
 
     def _transposed(self, rows: list[Value]) -> list[Value]:
         """Two 4 by 4 squares, side by side."""

@@ -15,15 +15,17 @@ from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
 
 BATCH_DIMS = 3
 MAX_DEPTH = 512  # taps times channels in a block
-DEPTH = 384  # and the usual number: a strip of `a` then stays in the first cache
+DEPTH_PER_LANE = 48  # and the usual number, up to that: a strip of `a` then stays in the first cache
 MIN_CHANNELS = 8  # with fewer, a tap is too short a piece to copy
 MAX_TAPS = MAX_DEPTH // MIN_CHANNELS
 MIN_COLUMNS = 8  # with fewer, most of a tile is padding
+TILE_ROWS = 6  # of `a`, read at any pitch: more would exceed the registers, and a cache's ways
 SLAB_ROWS = 48  # of `a`, packed together: whole cache lines and whole strips, whichever way `a` is stored
 BLOCK_BYTES_PER_LANE = 32 << 10  # half the second cache, which grows with the vectors, holds a block of `b`
 # A short `a` that is read in place can be passed over often. Blocks are then this small, so that the next one
 # fits beside the current.
-SMALL_BLOCK_BYTES, SHORT_ROWS = 96 << 10, 512
+SMALL_BLOCK_BYTES_PER_LANE, SHORT_ROWS = 12 << 10, 512
+NEAR_BYTES = 512  # an operand whose steps along the depth are this short needs no packing
 PRODUCTS_PER_THREAD = 1 << 18  # about 5 us: less does not repay waking one
 # Packing an element takes as long as this many vectors of products.
 PACKING_COST = 0.8
@@ -34,28 +36,23 @@ STREAMED_ROWS = 512
 
 
 class RegisterTile(NamedTuple):
-    """The part of `c` that stays in registers: two vectors wide, and as high as leaves four for operands."""
+    """The part of `c` that stays in registers: `TILE_ROWS` high, and three quarters of them in all."""
 
-    rows: int
+    vectors: int
     lanes: int
 
     @staticmethod
     def of(host: Host) -> RegisterTile:
-        return RegisterTile(6 if host.registers < 32 else 12, host.vector_bytes // 4)
+        return RegisterTile(host.registers // 8, host.vector_bytes // 4)
 
     @property
     def columns(self) -> int:
-        return 2 * self.lanes
-
-    @property
-    def reads_in_place(self) -> bool:
-        """Whether its rows can lie at any pitch: more would exceed the registers, and a cache's ways."""
-        return self.rows < 8
+        return self.vectors * self.lanes
 
     @property
     def unrolled(self) -> int:
         """Steps along the depth between two prefetches."""
-        return 24 // self.rows
+        return 8 // self.vectors
 
 
 class Form(enum.IntEnum):
@@ -64,7 +61,7 @@ class Form(enum.IntEnum):
     STRIDED = 0
     PACKED_B = 1  # in panels already: see `Problem.on_panels`
     WINDOWS_A = 2  # `a` is a channels-last image: a row is a pixel, and its taps are the pixels around
-    WINDOWS_B = 4  # `b` is one: a channel is a pixel, and the columns are its taps, each in whole panels
+    WINDOWS_B = 4  # `b` is one: a channel is a pixel, and the columns are its taps, each in whole vectors
     COMPUTED_A = 8  # a kernel computes each slab of `a`, from its `Source`
 
 
@@ -144,6 +141,7 @@ class Blocking(NamedTuple):
     row_parts: Any
     column_parts: Any
     a_in_place: Any  # it needs no packing
+    b_in_place: Any
     slab_rows: Any
     block_channels: Any
     block_bytes: Any  # of packed `b`
@@ -190,23 +188,19 @@ def blocking(problem: Problem, tile: RegisterTile, itemsize: int, threads: int) 
     """The order of each sum depends on the sizes alone, so no result changes with the number of threads."""
     batch = math.prod(each.extent for each in problem.batches)
     if not (results := batch * problem.rows * problem.columns):
-        return Blocking(1, 0, 1, 1, 0, 1, 1, 0, 0, 0, 0)
+        return Blocking(1, 0, 1, 1, 0, 0, 1, 1, 0, 0, 0, 0)
     source, streams = problem.source, bool(problem.source.row_step or problem.source.channel_step)
-    channels = block_channels(
-        problem.channels,
-        problem.taps,
-        tile,
-        source.channel_grain,
-        MAX_DEPTH if problem.form & Form.COMPUTED_A else DEPTH,
-    )
+    deepest = bool(problem.form & Form.COMPUTED_A)
+    channels = block_channels(problem.channels, problem.taps, tile, source.channel_grain, deepest)
     depth, panels = channels * problem.taps, ceil_div(problem.columns, tile.columns)
-    is_plain = (
-        itemsize == 4 and problem.a_channel == 1 and not problem.form & (Form.WINDOWS_A | Form.COMPUTED_A)
+    near = lambda step: itemsize == 4 and 4 * step <= NEAR_BYTES
+    in_place = near(problem.a_channel) and not problem.form & (Form.WINDOWS_A | Form.COMPUTED_A)
+    in_vectors = problem.b_column == problem.taps == 1 and not problem.columns % tile.lanes
+    b_in_place = (
+        near(problem.b_channel) and in_vectors and not problem.form & (Form.WINDOWS_B | Form.PACKED_B)
     )
-    in_place = tile.reads_in_place and is_plain
-    budget = (
-        SMALL_BLOCK_BYTES if in_place and problem.rows <= SHORT_ROWS else BLOCK_BYTES_PER_LANE * tile.lanes
-    )
+    small = in_place and problem.rows <= SHORT_ROWS
+    budget = (SMALL_BLOCK_BYTES_PER_LANE if small else BLOCK_BYTES_PER_LANE) * tile.lanes
     fewest = ceil_div(panels, max(budget // (4 * depth * tile.columns), 1))
     shares = max(min(threads, results * problem.channels * problem.taps // PRODUCTS_PER_THREAD), 1)
 
@@ -218,27 +212,27 @@ def blocking(problem: Problem, tile: RegisterTile, itemsize: int, threads: int) 
 
     options = [
         (row_parts, min(ceil_div(fewest, across) * across, panels))
-        for row_parts in range(1, min(shares, ceil_div(problem.rows, tile.rows)) + 1)
+        for row_parts in range(1, min(shares, ceil_div(problem.rows, TILE_ROWS)) + 1)
         for across in (1, shares // row_parts)
     ]
     row_parts, column_parts = min(options, key=slowest_share)
     if streams:  # a unit's sums, and the pages of its source, are still at hand for its next block
         row_parts *= max(problem.rows // (row_parts * STREAMED_ROWS), 1)
     if shares > 1:
-        least = SLAB_ROWS if problem.form & Form.PACKED_B else PART_ROWS
+        least = SLAB_ROWS if b_in_place or problem.form & Form.PACKED_B else PART_ROWS
         wanted = ceil_div(UNITS_PER_THREAD * shares, batch * row_parts * column_parts)
         row_parts *= max(min(wanted, problem.rows // (row_parts * least)), 1)
     units, columns = batch * row_parts * column_parts, ceil_div(panels, column_parts) * tile.columns
     slab = ceil_div(SLAB_ROWS, source.row_grain) * source.row_grain
     if problem.form & Form.COMPUTED_A and source.row_grain == 1 and source.channel_step < source.row_step:
-        slab = tile.rows  # computed row by row, it can be low enough to stay in the first cache
+        slab = TILE_ROWS  # computed row by row, it can be low enough to stay in the first cache
     if streams:
         ahead = _source_ahead(source, tile, slab, channels, columns)
     else:
-        strips = ceil_div(problem.rows, row_parts * tile.rows)
+        strips = ceil_div(problem.rows, row_parts * TILE_ROWS)
         ahead = _ahead(problem, tile, itemsize, channels, columns, strips)
     parts = (min(shares, units), units, row_parts, column_parts)
-    return Blocking(*parts, in_place, slab, channels, 4 * (depth + 1) * columns, *ahead)
+    return Blocking(*parts, in_place, b_in_place, slab, channels, 4 * (depth + 1) * columns, *ahead)
 
 
 def _ahead(
@@ -259,16 +253,17 @@ def _source_ahead(
     """How to prefetch the source of one slab while another is multiplied."""
     grains = rows // source.row_grain, channels // source.channel_grain
     (adjacent, length), (pitch, lines) = sorted(zip((source.row_step, source.channel_step), grains))
-    chances = ceil_div(rows, tile.rows) * (columns // tile.columns) * ceil_div(channels, tile.unrolled)
+    chances = ceil_div(rows, TILE_ROWS) * (columns // tile.columns) * ceil_div(channels, tile.unrolled)
     step = ceil_div(9 * lines * (adjacent * length + LINE_BYTES // 2), 8 * chances)
     return adjacent * length, pitch, min(step, 2 * LINE_BYTES)
 
 
 def block_channels(
-    channels: int, taps: int, tile: RegisterTile, together: int = 1, depth: int = DEPTH
+    channels: int, taps: int, tile: RegisterTile, together: int = 1, deepest: bool = False
 ) -> int:
     """Even blocks of about the usual depth, in multiples of what one copy moves, as far as that fits."""
-    grain = min(tile.columns, 1 << (MAX_DEPTH // taps).bit_length() - 1)
+    depth = MAX_DEPTH if deepest else min(DEPTH_PER_LANE * tile.lanes, MAX_DEPTH)
+    grain = min(2 * tile.lanes, 1 << (MAX_DEPTH // taps).bit_length() - 1)
     grain = ceil_div(grain, together) * together
     usual = max(depth // taps // grain, 1) * grain
     most = MAX_DEPTH // taps // grain * grain

@@ -1,18 +1,15 @@
-"""A product as the target of a call: what is compiled for it, and the function that a program calls."""
+"""A product as the target of a call: what is compiled for it, and how a run launches that."""
 
 from __future__ import annotations
 
-import array
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
 from compilebackend.cpu_kernels.build import build_as_given
-from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES
 from compilebackend.cpu_kernels.products import epilogue, prologue
 from compilebackend.cpu_kernels.products.problem import (
     Callee,
@@ -23,22 +20,22 @@ from compilebackend.cpu_kernels.products.problem import (
     mapped,
     words,
 )
-from compilebackend.cpu_kernels.products.routine import MAX_ARGUMENTS, routine
-from compilebackend.cpu_kernels.runtime import runs
-from compilebackend.cpu_kernels.runtime.pages import MIN_ADVISED_BYTES, on_huge_pages
-from compilebackend.cpu_kernels.runtime.runs import Artifact, Run
+from compilebackend.cpu_kernels.products.routine import BLANK, MAX_ARGUMENTS, routine
+from compilebackend.cpu_kernels.runtime import driver, runs
+from compilebackend.cpu_kernels.runtime.pages import on_huge_pages
+from compilebackend.cpu_kernels.runtime.runs import Argument, Artifact, Launch, Run
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Index
 from compilebackend.passes.ir.kernels import Kernel
 from compilebackend.passes.ir.nests import Nest
-from compilebackend.passes.ir.sizes import Size, Symbol
+from compilebackend.passes.ir.sizes import Poly, Size, Symbol
 from compilebackend.passes.ir.steps import Call, Strided
 from compilebackend.passes.libraries.routines import Absorbing
 from compilebackend.torch_private.per_call import empty_cpu
 
-MAX_PLANS = 64  # kept for each product: one for each set of sizes and number of threads
+MAX_PLANS = 256  # kept for each product: one for each set of sizes and number of threads
 
 
 class ResultType(NamedTuple):
@@ -57,6 +54,9 @@ class Attached(NamedTuple):
 @dataclasses.dataclass(frozen=True, eq=False)
 class Product(Absorbing):
     """Takes `a`, `b`, its kernels' operands and the values of `symbols`. The sums are its first result."""
+
+    joins_runs = True
+    plan_words: ClassVar[int] = len(words(BLANK))
 
     name: str
     dtype: torch.dtype
@@ -80,14 +80,15 @@ class Product(Absorbing):
         return [slot for each in (self.prologue, self.epilogue) if each for slot in each.slots]
 
     @functools.cached_property
-    def _shaping(self) -> list[Symbol]:
+    def sizes(self) -> list[Poly]:
         """A plan depends on these alone, and so serves every block of a loop."""
-        return list(dict.fromkeys(s for n in words((self.problem, self.results)) for s in sizes.symbols(n)))
+        return list(dict.fromkeys(size for size in words(self.problem) if isinstance(size, Poly)))
 
     @functools.cached_property
     def symbols(self) -> list[Symbol]:
+        shaping = (s for size in words((self.problem, self.results)) for s in sizes.symbols(size))
         passed_on = (s for s in self.slots if isinstance(s, Symbol) and s not in prologue.PLACES)
-        return list(dict.fromkeys([*self._shaping, *passed_on]))
+        return list(dict.fromkeys([*shaping, *passed_on]))
 
     @property
     def source(self) -> str:
@@ -125,35 +126,33 @@ class Product(Absorbing):
         args = merged.arguments([*call.args[: self.tensors], *map(whole_storage, operands)])
         return Call(merged, args, {}, results if len(results) > 1 else results[0], call.origin)
 
-    def load(self) -> Callable[..., Any]:
-        shaping = slice(self.tensors, self.tensors + len(self._shaping))
-        run = self._run().load()
-        plan = functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, self._callees()))
+    def launch(self, pointers: Sequence[Argument], number: Callable[[Symbol], Argument]) -> Launch:
+        """`pointers` are those of its tensors, and then of its results."""
 
-        def call(*values: Any) -> Any:
-            _table, address, zeros, layouts, huge = plan(torch.get_num_threads(), *values[shaping])
-            results = [empty_cpu(*layout) for layout in layouts]
-            for position in huge:
-                on_huge_pages(results[position])
-            claims = array.array("q", zeros)
-            run(address, *values, *results, claims.buffer_info()[0])
+        def argument(slot: int | Symbol) -> Argument:
+            if isinstance(slot, int):
+                return pointers[slot]
+            return Argument(driver.ZERO) if slot in prologue.PLACES else number(slot)
+
+        own = (*pointers[:2], pointers[self.tensors], Argument(driver.CLAIMS))
+        artifact = dataclasses.replace(self.code[0], name=self.name)
+        return Launch(artifact, (*own, *map(argument, self.slots)), self)
+
+    def load(self) -> Callable[..., Any]:
+        """By itself, for static sizes. A program launches it from a run."""
+        count = self.tensors + len(self.results)
+        launch = self.launch([*map(Argument, range(count))], lambda _: Argument(driver.ZERO))
+        run = Run((launch,), "t" * count).load()
+
+        def call(*tensors: torch.Tensor) -> Any:
+            results = [on_huge_pages(empty_cpu(*layout)) for layout in self.results]
+            run(*tensors, *results)
             return results if len(results) > 1 else results[0]
 
         return call
 
-    def _run(self) -> Run:
-        """Its values are the table, the call's arguments, the results, and the threads' counters."""
-        first_result = 1 + self.tensors + len(self.symbols)
-
-        def position(argument: int | Symbol) -> int:
-            if isinstance(argument, int):
-                return 1 + argument + (len(self.symbols) if argument >= self.tensors else 0)
-            return 0 if argument in prologue.PLACES else 1 + self.tensors + self.symbols.index(argument)
-
-        own = (0, 1, 2, first_result, first_result + len(self.results))
-        arguments = (*own, *map(position, self.slots))
-        kinds = "q" + "t" * self.tensors + "q" * len(self.symbols) + "t" * len(self.results) + "q"
-        return Run((dataclasses.replace(self.code[0], name=self.name),), (arguments,), kinds, 0)
+    def planner(self) -> Callable[..., Sequence[int]]:
+        return functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, self._callees()))
 
     def _callees(self) -> list[Callee]:
         callees, first, code = [], 0, iter(self.code[1:])
@@ -164,23 +163,11 @@ class Product(Absorbing):
             first += len(slots)
         return callees
 
-    def _plan(self, callees: Sequence[Callee], threads: int, *numbers: int) -> tuple[Any, ...]:
-        known = dict(zip(self.symbols, numbers))
-
-        def value(size: Any) -> Any:
-            if not isinstance(size, sizes.Poly):
-                return size
-            return sum(factor * math.prod(known[s] for s in monomial) for monomial, factor in size.terms)
-
-        problem, layouts = mapped((self.problem, self.results), value)
+    def _plan(self, callees: Sequence[Callee], threads: int, *numbers: int) -> Sequence[int]:
+        known = dict(zip(self.sizes, numbers))
+        problem = mapped(self.problem, lambda size: known.get(size, size))
         blocks = blocking(problem, self.tile, self.dtype.itemsize, threads)
-        table = array.array("q", words(Table(problem, blocks, callees[0], callees[1], len(self.slots))))
-        huge = [
-            n
-            for n, each in enumerate(layouts)
-            if math.prod(each.shape) * each.dtype.itemsize >= MIN_ADVISED_BYTES
-        ]
-        return table, table.buffer_info()[0], bytes(LINE_BYTES * (blocks.shares // 2 + 1)), layouts, huge
+        return words(Table(problem, blocks, callees[0], callees[1], len(self.slots)))
 
 
 def whole_storage(buffer: Buffer) -> Strided:

@@ -19,6 +19,7 @@ from compilebackend.cpu_kernels.llvm.memory import LINE_BYTES, OUT_OF_MEMORY
 from compilebackend.cpu_kernels.products.packing import PIXEL_BYTES, Packing
 from compilebackend.cpu_kernels.products.problem import (
     MAX_DEPTH,
+    TILE_ROWS,
     Blocking,
     Callee,
     Form,
@@ -27,14 +28,14 @@ from compilebackend.cpu_kernels.products.problem import (
     Table,
     mapped,
 )
-from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, define_strips
+from compilebackend.cpu_kernels.products.tiles import A_PITCH, AHEAD_BYTES, Operand, define_strips
 from compilebackend.cpu_kernels.runtime.runs import Artifact
 from compilebackend.passes import context
 
 CLAIMS = 4  # this argument points to zeros: a cache line for each pair of threads to count their units in
 OWN_ARGUMENTS = 5
 MAX_ARGUMENTS = 160  # of the prologue and the epilogue together
-_BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), Callee(), Callee(), 0)
+BLANK = Table(Problem(0, 0, 0, 0, 0, 0, 0, 0), Blocking(*[0] * len(Blocking._fields)), Callee(), Callee(), 0)
 
 
 def routine(dtype: torch.dtype, tile: RegisterTile) -> Artifact:
@@ -58,7 +59,7 @@ def source(dtype: torch.dtype, tile: RegisterTile, host: Host) -> str:
 
 def _table(f: Function) -> Table:
     address, slots = f.load(f.address(Value("%arguments", "ptr"))), itertools.count()
-    return mapped(_BLANK, lambda _: f.load(address, next(slots)))
+    return mapped(BLANK, lambda _: f.load(address, next(slots)))
 
 
 class _Block(NamedTuple):
@@ -76,16 +77,6 @@ class _Block(NamedTuple):
     channels: Word
 
 
-class _Lines(NamedTuple):
-    """Rows or panels in memory."""
-
-    start: Word
-    pitch: Word
-
-    def after(self, count: Word) -> _Lines:
-        return _Lines(self.start + count * self.pitch, self.pitch)
-
-
 class _Share:
     """One thread's work."""
 
@@ -95,7 +86,9 @@ class _Share:
         self.problem, self.blocking = self.table.problem, self.table.blocking
         self.arguments = f.address(Value("%arguments", "ptr"))
         self.steps = self.problem.channels.ceil_div(self.blocking.block_channels)
-        self.ahead, self.edge = f.local(AHEAD_BYTES), f.local(4 * tile.rows * tile.columns)
+        self.ahead = f.local(AHEAD_BYTES)
+        # Bytes in a line of packed `b`. If that is narrower than a tile, its lines leave no gaps.
+        self.line = (self.problem.columns.ceil_div(tile.lanes) * tile.lanes).at_most(tile.columns) * 4
         self.pixels, self.status = f.local(PIXEL_BYTES * MAX_DEPTH), f.local(8)
         self.passed_on = f.local(8 * MAX_ARGUMENTS)
         size = self.blocking.block_bytes + self.blocking.slab_rows * A_PITCH + LINE_BYTES
@@ -151,7 +144,7 @@ class _Share:
 
         grain = problem.source.row_grain
         row, row_end = bounds(
-            problem.rows, grain.unless(grain.test("eq", 1), tile.rows), down, blocking.row_parts
+            problem.rows, grain.unless(grain.test("eq", 1), TILE_ROWS), down, blocking.row_parts
         )
         column, end = bounds(problem.columns, tile.columns, across, blocking.column_parts)
         channels = (problem.channels - channel).at_most(blocking.block_channels)
@@ -189,62 +182,46 @@ class _Share:
             rows = (block.row_end - row).at_most(self.blocking.slab_rows)
             f.when((source.row_step + source.channel_step).test("ne", 0), lambda: prefetch_source(row + rows))
             a = self._slab(block, row, rows)
-            # Strips of even height: one of a row or two would wait for its own additions.
-            strips = rows.ceil_div(self.tile.rows)
 
-            def strip(number: Word) -> None:
-                first, end = (rows * n // strips for n in (number, number + 1))
+            def strip(first: Word) -> None:
                 c = block.c + ((row + first) * self.problem.c_row + block.column) * 4
-                self._strip(block, end - first, a.after(first), panels, _Lines(c, self.problem.c_row * 4))
+                self._strip(block, (rows - first).at_most(TILE_ROWS), a.after(first), panels, c)
 
-            f.each(0, strips, 1, strip)
+            f.each(0, rows, TILE_ROWS, strip)
             f.when(finishes, lambda: self._finish(block, row, rows))
             return row + rows
 
         f.walk(block.row, block.row_end, slab)
 
-    def _panels(self, block: _Block) -> _Lines:
-        f, line, packed = self.f, 4 * self.tile.columns, self._has(Form.PACKED_B)
+    def _panels(self, block: _Block) -> Operand:
+        f, problem, whole = self.f, self.problem, 4 * self.tile.columns
+        packed, plain = self._has(Form.PACKED_B), self.blocking.b_in_place.test("ne", 0)
+        in_place = self.code.op("or", packed, plain)
         # One more line keeps panels in different cache sets.
-        pitch = (block.channels * self.problem.taps + 1) * line
+        pitch = (block.channels * problem.taps + 1) * self.line
         ways = (functools.partial(pack, block, pitch) for pack in (self._pack_image, self._pack_b))
-        f.when(packed, list, lambda: f.when(self._has(Form.WINDOWS_B), *ways))
-        start = self.panels.unless(packed, self._corner_of_b(block))
-        return _Lines(start, pitch.unless(packed, self.problem.b_column * line))
+        f.when(in_place, list, lambda: f.when(self._has(Form.WINDOWS_B), *ways))
+        step = self.line.unless(packed, whole).unless(plain, problem.b_channel * 4)
+        start = self.panels.unless(in_place, self._corner_of_b(block))
+        return Operand(start, pitch.unless(in_place, problem.b_column * whole), step)
 
-    def _slab(self, block: _Block, row: Word, rows: Word) -> _Lines:
-        f, in_place, pitch = self.f, self.blocking.a_in_place.test("ne", 0), self.problem.a_row * 4
+    def _slab(self, block: _Block, row: Word, rows: Word) -> Operand:
+        f, in_place = self.f, self.blocking.a_in_place.test("ne", 0)
+        pitch, step = self.problem.a_row * 4, self.problem.a_channel * 4
         ways = (functools.partial(pack, block, row, rows) for pack in (self._pack_windows, self._pack_a))
         packed = lambda: f.when(self._has(Form.WINDOWS_A), *ways)
         computed = lambda: self._compute_a(block, row, rows)
         f.when(in_place, list, lambda: f.when(self._has(Form.COMPUTED_A), computed, packed))
-        start = self.slab.unless(in_place, block.a + row * pitch + block.channel * 4)
-        return _Lines(start, f.word(A_PITCH).unless(in_place, pitch))
+        start = self.slab.unless(in_place, block.a + row * pitch + block.channel * step)
+        return Operand(start, f.word(A_PITCH).unless(in_place, pitch), f.word(4).unless(in_place, step))
 
-    def _strip(self, block: _Block, rows: Word, a: _Lines, b: _Lines, c: _Lines) -> None:
+    def _strip(self, block: _Block, rows: Word, a: Operand, b: Operand, c: Word) -> None:
         f, width = self.f, self.tile.columns
         whole, rest = block.columns // width, block.columns & (width - 1)
-
-        def multiply(panels: _Lines, into: _Lines, count: Word | int) -> None:
-            depth = block.channels * self.problem.taps
-            f.call("strip", rows, *a, *panels, *into, depth, count, block.channel, self.ahead)
-
-        def copy(source: _Lines, target: _Lines) -> None:
-            def row(n: Word) -> None:
-                ends = (f.pointer(each.after(n).start) for each in (target, source))
-                self.code.call("memcpy", "ptr", 1, *ends, i64((rest * 4).value), pure=False)
-
-            f.each(0, rows, 1, row)
-
-        def partial_tile() -> None:
-            corner = c._replace(start=c.start + whole * (4 * width))
-            spare = _Lines(self.edge, f.word(4 * width))
-            f.when(block.channel.test("ne", 0), lambda: copy(corner, spare))
-            multiply(b.after(whole), spare, 1)
-            copy(spare, corner)
-
-        multiply(b, c, whole)
-        f.when(rest.test("ne", 0), partial_tile)
+        common = self.problem.c_row * 4, block.channels * self.problem.taps, block.channel, self.ahead
+        f.when(whole.test("ne", 0), lambda: f.call("strip", rows, width, whole, *a, *b, c, *common))
+        last = *a, *b.after(whole), c + whole * (4 * width), *common
+        f.when(rest.test("ne", 0), lambda: f.call("strip", rows, rest, 1, *last))
 
     def _pack_a(self, block: _Block, row: Word, rows: Word) -> None:
         row_step, step = self.problem.a_row * self.itemsize, self.problem.a_channel * self.itemsize
@@ -254,7 +231,7 @@ class _Share:
         )
 
     def _pack_b(self, block: _Block, pitch: Word) -> None:
-        problem, line = self.problem, 4 * self.tile.columns
+        problem, line = self.problem, self.line
         steps = problem.b_column * self.itemsize, problem.b_channel * self.itemsize
 
         def tap(number: Word) -> None:
@@ -298,17 +275,19 @@ class _Share:
         self.f.each(0, self.problem.taps, 1, tap)
 
     def _pack_image(self, block: _Block, pitch: Word) -> None:
-        channels, width = self.problem.window.image_channels, self.tile.columns
-        per_tap = channels.ceil_div(width)
+        channels, lanes, width = self.problem.window.image_channels, self.tile.lanes, self.tile.columns
+        per_tap = channels.ceil_div(lanes) * lanes
 
-        def panel(number: Word) -> None:
-            position = block.column // width + number
-            channel, target = position % per_tap * width, self.panels + number * pitch
-            length = (channels - channel).at_most(width)
-            self._pack_tap(position // per_tap, channel, length, block.channels, target, pitch, 4 * width)
+        def piece(column: Word) -> Word:
+            """As far as it stays within one tap and one panel."""
+            tap, channel = (block.column + column) // per_tap, (block.column + column) % per_tap
+            length = (channels - channel).at_most(self.f.word(width) - (column & (width - 1)))
+            target = self.panels + column // width * pitch + (column & (width - 1)) * 4
+            self._pack_tap(tap, channel, length, block.channels, target, pitch, self.line)
+            return column + length.ceil_div(lanes) * lanes
 
         self._list_pixels(block.b, block.channel, block.channels)
-        self.f.each(0, block.columns.ceil_div(width), 1, panel)
+        self.f.walk(self.f.word(0), block.columns, piece)
 
     def _compute_a(self, block: _Block, row: Word, rows: Word) -> None:
         down, across = self.problem.source[:2]

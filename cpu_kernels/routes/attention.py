@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from compilebackend.cpu_kernels.products.problem import MIN_COLUMNS
 from compilebackend.cpu_kernels.routes.choice import has_routine
-from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS, tile
+from compilebackend.cpu_kernels.routes.matmul import MIN_ROWS
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index
@@ -70,7 +71,7 @@ class _Attention:
         require(not unread, "keys that the library never reads")
         require(q.dtype == k.dtype == v.dtype and dropout == 0, "arguments that eager refuses")
         self.decodes = isinstance(tokens, int) and tokens < MIN_ROWS
-        narrow = sizes.hint(tokens) < MIN_ROWS or min(map(sizes.hint, (keys, features))) < tile().columns // 2
+        narrow = sizes.hint(tokens) < MIN_ROWS or min(map(sizes.hint, (keys, features))) < MIN_COLUMNS
         require(self.decodes or not narrow, "too narrow for a tile")
         require(has_routine(q.dtype), "the library multiplies faster")
         self.cx, self.key_heads, self.causal = cx, key_heads, causal

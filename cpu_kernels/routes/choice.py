@@ -42,11 +42,7 @@ def library_is_faster(shape: ProductShape, dtype: torch.dtype) -> bool:
 
 def swapping_pays(shape: ProductShape, tile: RegisterTile) -> bool:
     """Whether a weight is better read in place as the first operand, with a few rows packed as the second."""
-    padded = ceil_div(shape.rows, tile.columns) * tile.columns
+    padded = ceil_div(shape.rows, tile.lanes) * tile.lanes
     swapped = padded + SWAPPED_RESULT * shape.rows / shape.depth
     usual = shape.rows + PACKING_COST * tile.lanes
-    return (
-        tile.reads_in_place
-        and shape.columns * shape.depth >= MIN_SWAPPED_ELEMENTS
-        and SWAP_MARGIN * swapped < usual
-    )
+    return shape.columns * shape.depth >= MIN_SWAPPED_ELEMENTS and SWAP_MARGIN * swapped < usual

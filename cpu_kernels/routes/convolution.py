@@ -216,7 +216,7 @@ def _spread(cx: Builder, x: Array, weight: Array, plane: Pair, geometry: Geometr
 
 
 def _weight_gradient(cx: Builder, grad: Array, x: Array, taps: Pair, geometry: Geometry) -> Array:
-    groups, grid, width = geometry.groups, grad.shape[2:], tile().columns
+    groups, grid, width = geometry.groups, grad.shape[2:], tile().lanes
     outputs, channels = (sizes.floor_div(each.shape[1], groups) for each in (grad, x))
     a, pixels = readable(cx, grad, channels_last(grad.shape)), grad.shape[0] * grid[0] * grid[1]
     if _is_pointwise(x, grid, taps, geometry):

@@ -161,6 +161,10 @@ def _with_computed_operand(cx: Builder, a: Array, b: Array) -> Array | None:
     return None
 
 
+def needs_library(dtype: torch.dtype) -> bool:
+    return dtype not in WIDENED or not has_routine(dtype)
+
+
 def multiply(cx: Builder, matmul: Matmul) -> Array | None:
     """None if the library is faster."""
     (a, b), shape = matmul.operands, matmul.shape
@@ -172,7 +176,7 @@ def multiply(cx: Builder, matmul: Matmul) -> Array | None:
         return as_reduction(cx, a, b)
     if shape.rows < MIN_ROWS or shape.columns < MIN_COLUMNS or not sizes.known_le(1, a.shape[-1]):
         return None
-    if a.dtype not in WIDENED or not has_routine(a.dtype) or library_is_faster(shape, a.dtype):
+    if needs_library(a.dtype) or library_is_faster(shape, a.dtype):
         return None
     return _either_way_round(cx, matmul)
 

@@ -1,12 +1,18 @@
 """The native function that Python calls to run kernels: it reads the arguments, and drives torch's threads.
 
-It is compiled once, and a table of 8-byte words tells it what to run:
+It is compiled once. A table of 8-byte words tells it what to run:
 
-    values, most arguments of a kernel, arena bytes, kernels
+    values, most arguments of a kernel, kernels
     for each value: its kind, as a character
-    for each kernel: its address, that of its `shares` or 0, arguments, and (value, offset) for each of those
+    for each kernel: its address, that of its `shares` or 0, arguments, and (value, offset, number) for each
 
-The arena counts as one more value, after the last.
+Each call also gives a schedule, whose places are in bytes from its start:
+
+    arena bytes, whether each unit keeps to one thread, bytes of a record, units
+    for each unit, and one more: the place of its first record
+    for each record: its numbers
+
+The kernels run once for each record, and an argument is the sum of a value, an offset and one of its numbers.
 """
 
 from __future__ import annotations
@@ -28,18 +34,25 @@ from compilebackend.torch_private.native import library
 STACK_BYTES = 32 << 10  # of an arena: fits the stack of any thread
 METH_FASTCALL = 0x80
 
+# The driver's own values, which come before the given ones.
+ARENA = -1  # memory that lives for one call
+SCHEDULE = -2
+CLAIMS = -3  # zeros, at the start of each kernel: a cache line for each pair of threads
+ZERO = -4
+
 _DATA_PTR = sys.intern("data_ptr")
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 class _Driver(Function):
-    """Prints `run(table, (values, threads))`, a METH_FASTCALL function that gives the status."""
+    """Prints `run(table, (values, threads, schedule))`, a METH_FASTCALL function that gives the status."""
 
     def __init__(self) -> None:
         super().__init__(Code(this_host()))
 
     def text(self) -> str:
         self.define("worker", "job", self._worker)
+        self.define("units", "call", self._units)
         self._run(*(self.word(Value(name, "i64")) for name in ("%self", "%args")))
         self.code.end_function("i64 @run(i64 %self, i64 %args, i64 %nargs)")
         self.code.declarations["@data_ptr_name = external global i8"] = None
@@ -62,37 +75,76 @@ class _Driver(Function):
         return result
 
     def _run(self, own: Word, args: Word) -> None:
-        table, receiver, job = self._c("PyBytes_AsString", own), self.local(8), self.local(32)
-        count, most, size, kernels = (self.load(table, slot) for slot in range(4))
+        """A call is six words: table, schedule, values, a kernel's threads, a counter and the status."""
+        table, schedule = (self._c("PyBytes_AsString", each) for each in (own, self.load(args, 2)))
         given, threads = self.load(args), self._c("PyLong_AsLongLong", self.load(args, 1))
-        values, arguments = self._stack(count + 1), self._stack(most)
+        count, receiver, call = self.load(table), self.local(8), self.local(48)
+        values, apart = self._stack(count + 1), self.load(schedule, 1).test("ne", 0)
 
         def read(n: Word) -> None:
-            item, kind = self._checked(self._c("PyTuple_GetItem", given, n)), self.load(table + n * 8, 4)
+            item, kind = self._checked(self._c("PyTuple_GetItem", given, n)), self.load(table + n * 8, 3)
             ways = lambda: self._address(item, receiver), lambda: self._number(item, kind)
             self.store(values + n * 8, 0, self.choose(kind.test("eq", ord("t")), *ways))
 
-        def launch(_: Int, state: State) -> State:
+        self.each(0, count, 1, read)
+        for slot, word in enumerate((table, schedule, values, threads.unless(apart, 1), 0, 0)):
+            self.store(call, slot, word)
+        python = self._c("PyEval_SaveThread")
+        self.when(apart, lambda: self._on_team("units", call, threads), lambda: self.call("units", call))
+        self._c("PyEval_RestoreThread", python, result="void")
+        self.code.write(f"ret {i64(self._c('PyLong_FromLongLong', self.load(call, 5)).value)}")
+
+    def _units(self, call: Word) -> None:
+        """Runs units until none is left, in an arena of its own."""
+        table, schedule, given, threads = (self.load(call, slot) for slot in range(4))
+        count, most, kernels = (self.load(table, slot) for slot in range(3))
+        size, _, stride, units = (self.load(schedule, slot) for slot in range(4))
+        values, arguments, job = self._stack(count - ZERO) - 8 * ZERO, self._stack(most), self.local(32)
+        counters = (threads // 2 + 1) * LINE_BYTES
+        claims, large = self._stack(counters // 8), size.test("ugt", STACK_BYTES)
+        block = self.choose(large, lambda: self._c("malloc", size + LINE_BYTES), lambda: self.word(0))
+        memory = self._stack(((size + LINE_BYTES) // 8 + 1).unless(large, 0)).unless(large, block)
+        self.each(0, count, 1, lambda n: self.store(values + n * 8, 0, self.load(given + n * 8)))
+        arena = (memory + (LINE_BYTES - 1)) & -LINE_BYTES
+        for slot, word in ((ARENA, arena), (SCHEDULE, schedule), (CLAIMS, claims), (ZERO, 0)):
+            self.store(values, slot, word)
+        self.store(job, 3, self.word(0).unless(memory.test("eq", 0), OUT_OF_MEMORY))
+
+        def launch(record: Word, _: Int, state: State) -> State:
             row, wanted = self.word(state[0]), self.load(self.word(state[0]), 2)
 
             def argument(n: Word) -> None:
-                which, offset = (self.load(row + n * 16, slot) for slot in (3, 4))
-                self.store(arguments + n * 8, 0, self.load(values + which * 8) + offset)
+                which, offset, number = (self.load(row + n * 24, slot) for slot in (3, 4, 5))
+                total = self.load(values + which * 8) + offset + self.load(record + number * 8)
+                self.store(arguments + n * 8, 0, total)
 
             self.each(0, wanted, 1, argument)
+            self.each(0, counters, LINE_BYTES, lambda at: self.store(claims + at, 0, 0))
             self.when(self.load(job, 3).test("eq", 0), lambda: self._launch(row, arguments, threads, job))
-            return [i64((row + wanted * 16 + 24).value)]
+            return [i64((row + wanted * 24 + 24).value)]
 
-        self.each(0, count, 1, read)
-        python, large = self._c("PyEval_SaveThread"), size.test("ugt", STACK_BYTES)
-        block = self.choose(large, lambda: self._c("malloc", size + LINE_BYTES), lambda: self.word(0))
-        memory = self._stack(((size + LINE_BYTES) // 8 + 1).unless(large, 0)).unless(large, block)
-        self.store(values + count * 8, 0, (memory + (LINE_BYTES - 1)) & -LINE_BYTES)
-        self.store(job, 3, self.word(0).unless(memory.test("eq", 0), OUT_OF_MEMORY))
-        self.code.loop(0, kernels.value, 1, [i64((table + count * 8 + 32).value)], launch)
+        def one_record(record: Word) -> Word:
+            first = i64((table + count * 8 + 24).value)
+            self.code.loop(0, kernels.value, 1, [first], functools.partial(launch, record))
+            return record + stride
+
+        def one_unit(unit: Word) -> Word:
+            start, end = (schedule + self.load(schedule + unit * 8, slot) for slot in (4, 5))
+            self.walk(start, end, one_record)
+            return self.increment(call + 32)
+
+        self.walk(self.increment(call + 32), units, one_unit)
         self._c("free", block, result="void")
-        self._c("PyEval_RestoreThread", python, result="void")
-        self.code.write(f"ret {i64(self._c('PyLong_FromLongLong', self.load(job, 3)).value)}")
+        self._report(self.load(job, 3), call + 40)
+
+    def _report(self, status: Word, to: Word) -> None:
+        line = f"store atomic {i64(status.value)}, {self.pointer(to)} monotonic, align 8"
+        self.when(status.test("ne", 0), lambda: self.code.write(line))
+
+    def _on_team(self, function: str, argument: Word, threads: Word) -> None:
+        """The whole team starts even for less work: libgomp ends the threads that a smaller one omits."""
+        team, entry = self.code.convert("trunc", i64(threads.value), "i32"), Value(f"@{function}", "ptr")
+        self.code.call("GOMP_parallel", "void", 1, entry, i64(argument.value), team, constant(0, "i32"))
 
     def _address(self, tensor: Word, receiver: Word) -> Word:
         self.store(receiver, 0, tensor)
@@ -118,9 +170,7 @@ class _Driver(Function):
         def together() -> None:
             for slot, word in enumerate((kernel, arguments, shares)):
                 self.store(job, slot, word)
-            # The whole team starts even for fewer shares: libgomp ends the threads that a smaller one omits.
-            team, worker = self.code.convert("trunc", i64(threads.value), "i32"), Value("@worker", "ptr")
-            self.code.call("GOMP_parallel", "void", 1, worker, i64(job.value), team, constant(0, "i32"))
+            self._on_team("worker", job, threads)
 
         alone = lambda: self.store(job, 3, self._indirect(kernel, arguments, 0, 1))
         self.when(shares.test("sgt", 1), together, alone)
@@ -130,12 +180,8 @@ class _Driver(Function):
         share, team = (self.word(self.code.convert("zext", each, "i64")) for each in numbers)
         shares = self.load(job, 2).at_most(team)
 
-        def work() -> None:
-            status = self._indirect(self.load(job), self.load(job, 1), share, shares)
-            report = f"store atomic {i64(status.value)}, {self.pointer(job, 24)} monotonic, align 8"
-            self.when(status.test("ne", 0), lambda: self.code.write(report))
-
-        self.when(share.test("slt", shares), work)
+        work = lambda: self._indirect(self.load(job), self.load(job, 1), share, shares)
+        self.when(share.test("slt", shares), lambda: self._report(work(), job + 24))
 
 
 class _MethodDef(ctypes.Structure):
@@ -164,7 +210,7 @@ def openmp() -> dict[str, int]:
 def _definition() -> _MethodDef:
     source = _Driver().text()
     imports = {name: address_in(ctypes.pythonapi, name) for name in re.findall(r"@(Py\w+)", source)}
-    # With no OpenMP no table names a `shares`, so these are never called.
+    # With no OpenMP no table names a `shares` and no unit is apart, so these are never called.
     imports |= openmp() or dict.fromkeys(_OPENMP, imports["PyErr_Occurred"])
     imports["data_ptr_name"] = id(_DATA_PTR)
     memo = context.current().memo
@@ -173,7 +219,7 @@ def _definition() -> _MethodDef:
     return _MethodDef(b"run_kernels", address, METH_FASTCALL, None)
 
 
-def native(table: bytes) -> Callable[[tuple[Any, ...], int], int]:
-    """A built-in function from the values and a number of threads to a status. It costs a tenth of ctypes."""
+def native(table: bytes) -> Callable[[tuple[Any, ...], int, bytes], int]:
+    """A built-in function, quicker than ctypes, from the values, the threads and a schedule to a status."""
     signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     return signature(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(_definition()), table, None)

@@ -1,4 +1,4 @@
-"""Runs: consecutive kernels that Python starts with one native call."""
+"""Runs: consecutive kernels and products that Python starts with one native call."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import ctypes
 import dataclasses
 import functools
 import itertools
+import operator
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -17,8 +18,13 @@ from compilebackend.cpu_kernels.llvm.host import LIBM_PREFIX, link
 from compilebackend.cpu_kernels.llvm.memory import OUT_OF_MEMORY
 from compilebackend.cpu_kernels.runtime import driver
 from compilebackend.passes.diagnostics import CompilerError
+from compilebackend.passes.ir.sizes import Poly, Size
 from compilebackend.passes.ir.values import Fault
 from compilebackend.torch_private.native import IS_ON, named_range, profiling
+
+MAX_SCHEDULES = 64  # kept for each run: one for each set of sizes and number of threads
+
+Numbers = tuple[int, ...]  # the values of a run's `sizes`
 
 
 class IndexOutOfRange(IndexError, RuntimeError):
@@ -36,65 +42,124 @@ class Artifact:
     offsets: tuple[int, ...] = ()  # bytes that its caller adds to each pointer
 
 
-class InArena(NamedTuple):
-    """A pointer into the memory that lives for one call."""
+class Argument(NamedTuple):
+    value: int  # a position among the call's values, or one of the driver's own
+    offset: Size = 0
 
-    offset: int
+
+class Planned(Protocol):
+    """A kernel whose first argument points to words that depend on the sizes and on the threads."""
+
+    plan_words: ClassVar[int]
+
+    @property
+    def sizes(self) -> Sequence[Poly]: ...
+
+    def planner(self) -> Callable[..., Sequence[int]]:
+        """From the number of threads and the values of `sizes` to those words."""
 
 
-Arguments = tuple[int | InArena, ...]
+class Launch(NamedTuple):
+    artifact: Artifact
+    arguments: tuple[Argument, ...]
+    planned: Planned | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    artifacts: tuple[Artifact, ...]
-    # For each kernel its pointers, symbols and scalars. An int is a position among the call's values.
-    arguments: tuple[Arguments, ...]
+    launches: tuple[Launch, ...]
     kinds: str  # a letter for each value: "t" for a tensor, "q" for an int and "d" for a float
-    arena_bytes: int
+    arena_bytes: Size = 0
+
+    @functools.cached_property
+    def sizes(self) -> list[Poly]:
+        """The symbolic ones, on which a schedule depends."""
+        found = [self.arena_bytes, *(each.offset for launch in self.launches for each in launch.arguments)]
+        found += [size for launch in self.launches if launch.planned for size in launch.planned.sizes]
+        return [size for size in dict.fromkeys(found) if isinstance(size, Poly)]
 
     def load(self) -> Callable[..., None]:
-        """A function of the values, which any number of threads may call at once."""
-        kernels = list(zip(self.artifacts, self.arguments, strict=True))
-        run = _native(kernels, self.kinds, len(self.kinds), self.arena_bytes)
-        threads = torch.get_num_threads if any(each.threaded for each in self.artifacts) else int
-
-        @functools.cache
-        def one_by_one() -> list[Callable[..., int]]:
-            return [_native([kernel], self.kinds + "t", len(self.kinds), 0) for kernel in kernels]
-
-        def profiled(values: tuple[Any, ...]) -> int:
-            arena = torch.empty(self.arena_bytes, dtype=torch.uint8, device="cpu")
-            for artifact, single in zip(self.artifacts, one_by_one()):
-                with named_range(artifact.name):
-                    if status := single((*values, arena), threads()):
-                        return status
-            return 0
+        """A function of the values and then those of `sizes`. Any number of threads may call it at once."""
+        loaded, count = LoadedRun(self), len(self.kinds)
+        run = loaded.native
+        threads = torch.get_num_threads if any(each.artifact.threaded for each in self.launches) else int
+        schedule = functools.lru_cache(MAX_SCHEDULES)(
+            lambda team, numbers: loaded.schedule([[numbers]], team)
+        )
 
         def call(*values: Any) -> None:
-            if status := profiled(values) if profiling[IS_ON] else run(values, threads()):
-                raise _error(status)
+            team = threads()
+            plan = schedule(team, values[count:])
+            if status := (loaded.profiled if profiling[IS_ON] else run)(values, team, plan):
+                raise error(status)
 
         return call
 
 
-def _error(status: int) -> Exception:
+class LoadedRun:
+    """Its tables for the driver. A record is 0, the place of its plans, and its `Numbers`."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.positions = run, {size: at for at, size in enumerate(run.sizes)}
+        planned = [launch.planned for launch in run.launches if launch.planned]
+        self.planners = [(each.planner(), [self.positions[size] for size in each.sizes]) for each in planned]
+        shaping = {at for _, positions in self.planners for at in positions}
+        self.shape: Callable[[Numbers], Any] = operator.itemgetter(*shaping) if shaping else len
+        self.native = self._native(range(len(run.launches)), run.kinds, {})
+
+    def arena_bytes(self, units: Sequence[Sequence[Numbers]]) -> int:
+        if isinstance(size := self.run.arena_bytes, int):
+            return size
+        return max((numbers[self.positions[size]] for unit in units for numbers in unit), default=0)
+
+    def schedule(self, units: Sequence[Sequence[Numbers]], threads: int, apart: bool = False) -> bytes:
+        """A unit's records run in order. With `apart` each unit has one thread, and else they take turns."""
+        stride, team = 8 * (2 + len(self.positions)), 1 if apart else max(threads, 1)
+        starts = [*itertools.accumulate((stride * len(unit) for unit in units), initial=8 * (5 + len(units)))]
+        words, plans, places = [self.arena_bytes(units), apart, stride, len(units), *starts], list[int](), {}
+        for numbers in itertools.chain(*units):
+            if (shape := self.shape(numbers)) not in places:
+                places[shape] = starts[-1] + 8 * len(plans)
+                for planner, positions in self.planners:
+                    plans += planner(team, *(numbers[at] for at in positions))
+            words += 0, places[shape], *numbers
+        return array.array("q", words + plans).tobytes()
+
+    def profiled(self, values: tuple[Any, ...], threads: int, schedule: bytes) -> int:
+        """With a named range for each kernel."""
+        arena = torch.empty(memoryview(schedule).cast("q")[0], dtype=torch.uint8, device="cpu")
+        for launch, single in zip(self.run.launches, self._one_by_one):
+            with named_range(launch.artifact.name):
+                if status := single((*values[: len(self.run.kinds)], arena), threads, schedule):
+                    return status
+        return 0
+
+    @functools.cached_property
+    def _one_by_one(self) -> list[Callable[..., int]]:
+        kinds, count = self.run.kinds, len(self.run.launches)
+        return [self._native([at], kinds + "t", {driver.ARENA: len(kinds)}) for at in range(count)]
+
+    def _native(self, chosen: Sequence[int], kinds: str, moved: Mapping[int, int]) -> Callable[..., int]:
+        launches = self.run.launches
+        most = max((len(launch.arguments) + 1 for launch in launches), default=0)
+        lengths = (8 * launch.planned.plan_words if launch.planned else 0 for launch in launches)
+        table, plans = [len(kinds), most, len(chosen), *kinds.encode()], [0, *itertools.accumulate(lengths)]
+        for at in chosen:
+            artifact, arguments, planned = launches[at]
+            table += [*entry_points(artifact.code, artifact.threaded), len(arguments) + bool(planned)]
+            table += [driver.SCHEDULE, plans[at], 1] * bool(planned)
+            for (value, size), start in zip(
+                arguments, itertools.chain(artifact.offsets, itertools.repeat(0))
+            ):
+                offset = (start + size, 0) if isinstance(size, int) else (start, 2 + self.positions[size])
+                table += moved.get(value, value), *offset
+        return driver.native(array.array("q", table).tobytes())
+
+
+def error(status: int) -> Exception:
     if status == OUT_OF_MEMORY:
         return torch.OutOfMemoryError("not enough memory for the intermediate results of CPU kernels")
     return (IndexOutOfRange if status == Fault.INDEX else RuntimeError)(Fault(status).message)
-
-
-def _native(
-    kernels: Sequence[tuple[Artifact, Arguments]], kinds: str, arena: int, arena_bytes: int
-) -> Callable[[tuple[Any, ...], int], int]:
-    most = max((len(arguments) for _, arguments in kernels), default=0)
-    table = [len(kinds), most, arena_bytes, len(kernels), *kinds.encode()]
-    for artifact, arguments in kernels:
-        table += [*entry_points(artifact.code, artifact.threaded), len(arguments)]
-        for argument, offset in zip(arguments, itertools.chain(artifact.offsets, itertools.repeat(0))):
-            slot, start = (arena, argument.offset) if isinstance(argument, InArena) else (argument, 0)
-            table += slot, start + offset
-    return driver.native(array.array("q", table).tobytes())
 
 
 @functools.cache

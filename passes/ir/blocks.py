@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from compilebackend.passes.ir.reducers import neutral
 from compilebackend.passes.ir.steps import Call, Graph
 
 
@@ -16,7 +17,13 @@ class Output(NamedTuple):
 
     dtype: torch.dtype
     device: torch.device
-    start: float | None  # of every element, if the body accumulates
+    reducer: str | None = None  # if the body accumulates
+    across: tuple[int, ...] = ()  # the axes along which blocks then reach the same elements
+
+    @property
+    def start(self) -> float | None:
+        """Of every element."""
+        return self.reducer and neutral(self.reducer, self.dtype).number  # type: ignore[return-value]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,6 +40,7 @@ class Blocks:
     body: Graph[Any]
     outputs: tuple[Output, ...]
     alarms: int
+    cut: int  # how many of the axes have blocks that never overlap: all but the visible columns
     name: str = "cb_blocks"
 
 

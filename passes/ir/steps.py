@@ -93,6 +93,7 @@ class Routine(abc.ABC):
     """A call's target that is compiled code. The program loads it, and it returns just what was declared."""
 
     name: str
+    joins_runs = False  # it is native code on the host, which one call can start among kernels
 
     @property
     def source(self) -> str:

@@ -21,6 +21,7 @@ from compilebackend.passes.schedule.inline import inline
 from compilebackend.passes.schedule.legality import Refusal
 from compilebackend.passes.schedule.prune import prune
 
+LIBRARY_GROWTH = 8  # times a block's usual bytes: each library call then takes far longer than Python
 NARROWING = 2  # a result with this many times fewer elements than the product is no longer wide
 
 
@@ -142,7 +143,8 @@ class _Fusion:
         if not (target.tile_chain and target.tile_chain(cx, chain, hidden_columns(chain, recipes), needed)):
             if not _is_seed(self.seed, self.options, looped=True):
                 raise _Unfusable(steps[-1].origins[-1], Refusal.REGISTERS)
-            if not (lengths := block_lengths(chain, target.block_bytes)):
+            growth = LIBRARY_GROWTH if target.needs_library(Matmul.of(self.seed).dtype) else 1
+            if not (lengths := block_lengths(chain, target.block_bytes * growth)):
                 raise _Unfusable(steps[-1].origins[-1], Refusal.CROSSED)
             on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
             written = (k for k in chain.links if k.original.buffer in needed and not k.reduces(lengths))

@@ -15,7 +15,7 @@ from compilebackend.passes.ir.blocks import Blocks, Output
 from compilebackend.passes.ir.buffers import Buffer
 from compilebackend.passes.ir.index import Index, Var, axes, flatten
 from compilebackend.passes.ir.products import Matmul, as_array
-from compilebackend.passes.ir.reducers import PRIMITIVES, neutral
+from compilebackend.passes.ir.reducers import PRIMITIVES
 from compilebackend.passes.ir.rewrite import Rewriter
 from compilebackend.passes.ir.sizes import Size, hint
 from compilebackend.passes.ir.steps import Call, Stage, Strided, Variable
@@ -26,8 +26,9 @@ from compilebackend.passes.products.chains import Axis, Chain, Link, accumulatio
 from compilebackend.passes.products.columns import is_unusual, on_positions, visible_columns
 from compilebackend.passes.products.hidden import Hidden, variables
 
-MIN_LENGTH = 128  # rows or columns of a block: with fewer, arranging the other operand for each one shows
-MAX_GROWTH = 32  # times the bytes that suit the caches, up to which a block grows as long as it is deep
+MIN_LENGTH = 64  # rows or columns of a block: with fewer, arranging the other operand for each one shows
+# A block grows as long as it is deep, up to this many times the bytes that suit the caches, or to this size.
+MAX_GROWTH, DEEP_BYTES = 32, 64 << 20
 _TORCH_SYMBOL = r"\b(?:[su]|zu?f)\d+\b"  # an int or a float, known while tracing or not
 
 
@@ -49,7 +50,8 @@ def block_lengths(chain: Chain, block_bytes: int) -> dict[Axis, Size]:
     if axis is not None:
         steps = chain.extents[axis]
         line, unit = sizes.floor_div(each, steps), max(points // hint(steps), 1)
-        least = max(min(shape.depth, MAX_GROWTH * block_bytes * unit // hint(line)), MIN_LENGTH) // unit
+        most = max(MAX_GROWTH * block_bytes, DEEP_BYTES)
+        least = max(min(shape.depth, most * unit // hint(line)), MIN_LENGTH) // unit
         wanted = max(least, 1) if by_batch else max(least, block_bytes // hint(line), 1)
         lengths[axis] = usual = 1 << wanted.bit_length() >> 1
         if usual > least and isinstance(line, sizes.Poly):  # which may turn out far longer than its hint
@@ -90,9 +92,7 @@ class _Body:
         self.multiplied = {buffer for stage in products for buffer in stage.reads}
         self.blocks: dict[Buffer, Buffer] = {}  # by the link's buffer
         self.inputs: dict[Any, tuple[Strided, Buffer]] = {}
-        self.outputs: dict[
-            Buffer, tuple[Buffer, float | None]
-        ] = {}  # each as the caller has it, and its start
+        self.outputs: dict[Buffer, tuple[Buffer, Output]] = {}  # each as the caller has it
 
     def _span(self, axis: Axis, length: Size) -> _Span:
         extent = self.chain.extents[axis]
@@ -152,21 +152,19 @@ class _Body:
                 coords[dim] -= self._part(axis, var).start
         return values.access("read", self.blocks[read.buffer], tuple(coords), read.mask)
 
-    def output(
-        self, like: Buffer, dtype: torch.dtype, start: float | None, into: Buffer | None = None
-    ) -> Array:
+    def output(self, like: Buffer, kind: Output, into: Buffer | None = None) -> Array:
         """The loop gives it as a new buffer, or as the memory of `into`."""
-        own = Buffer(self.inside.name("out"), like.shape, like.strides, dtype, like.device)
-        self.outputs[own] = into or dataclasses.replace(own, name=self.cx.name("b")), start
+        own = Buffer(self.inside.name("out"), like.shape, like.strides, kind.dtype, like.device)
+        self.outputs[own] = into or dataclasses.replace(own, name=self.cx.name("b")), kind
         return Array.of(own)
+
+    def _kind(self, link: Link, dtype: torch.dtype, reducer: str | None) -> Output:
+        across = tuple(at for at, axis in enumerate(self.blocked) if reducer and link.dim(axis) is None)
+        return Output(dtype, self.cx.device, reducer, across)
 
     def _result(self, link: Link, dtype: torch.dtype, reducer: str | None) -> Array:
         """Straight in the original's buffer, if nothing is left to do and its strides allow."""
-        whole, original, start = (
-            link.stage.buffer,
-            link.original,
-            neutral(reducer, dtype).number if reducer else None,
-        )
+        whole, original, kind = link.stage.buffer, link.original, self._kind(link, dtype, reducer)
         matmul = Matmul.of(original)
         unfinished = reducer and matmul and original.value is not matmul.dot
         if link.restored is not None and dtype == whole.dtype and not unfinished:
@@ -178,8 +176,8 @@ class _Body:
                 original.buffer not in self.cx.graph.flexible
                 and flatten(link.restored.indices, steps) is place
             ):
-                return self.output(dataclasses.replace(whole, strides=steps), dtype, start, original.buffer)
-        return self.output(whole, dtype, start)
+                return self.output(dataclasses.replace(whole, strides=steps), kind, original.buffer)
+        return self.output(whole, kind)
 
     def add(self, link: Link, escapes: bool) -> Buffer | None:
         """Gives the output that receives its result, if any does."""
@@ -199,9 +197,8 @@ class _Body:
             stage = dataclasses.replace(stage, value=stage.value.args[0])
         wide = values.compute_dtype(whole.buffer.dtype)
         if stage.scatters:
-            sums = self.output(
-                dataclasses.replace(whole.buffer, strides=sizes.dense_strides(whole.buffer.shape)), wide, 0
-            )
+            dense = dataclasses.replace(whole.buffer, strides=sizes.dense_strides(whole.buffer.shape))
+            sums = self.output(dense, self._kind(link, wide, "sum"))
             inside.add(dataclasses.replace(stage, buffer=inside.mutated(sums).buffer))
             return sums.buffer
         reducer = accumulation(whole) if link.reduces(self.blocked) else None
@@ -226,10 +223,8 @@ class _Body:
     def add_alarm(self, link: Link) -> None:
         """Flags the results that are too large for columns to have been left out of their block."""
         cut = values.nonneg(Index((), self.chain.extents[Axis.COLUMN] - 1 - self.spans[Axis.COLUMN].length))
-        part, alarm = (
-            Array.of(self.blocks[link.stage.buffer]),
-            self.output(link.stage.buffer, torch.bool, None),
-        )
+        part = Array.of(self.blocks[link.stage.buffer])
+        alarm = self.output(link.stage.buffer, self._kind(link, torch.bool, None))
         self.inside.write(self._place(link, alarm), lambda at: cut & is_unusual(part.at(at)))
 
     def _place(self, link: Link, whole: Array) -> Array:
@@ -277,8 +272,7 @@ def add_loop(
         Variable(f"{axis.value}_{part}", torch.int64) for axis in body.spans for part in ("start", "count")
     ]
     graph.inputs.extend([*spans, *outputs, *tensors, *numbers])
-    described = tuple(Output(own.dtype, own.device, start) for own, (_, start) in body.outputs.items())
-    target = Blocks(graph, described, len(alarms))
+    target = Blocks(graph, tuple(kind for _, kind in body.outputs.values()), len(alarms), len(body.blocked))
     cuts = [(chain.extents[axis], lengths.get(axis, chain.extents[axis])) for axis in body.spans]
     given = [tensor for tensor, _ in body.inputs.values()]
     made = {own: buffer for own, (buffer, _) in body.outputs.items()}

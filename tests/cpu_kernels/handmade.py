@@ -6,7 +6,7 @@ import pytest
 
 from compilebackend.cpu_kernels.build import build
 from compilebackend.cpu_kernels.llvm.host import Host, this_host
-from compilebackend.cpu_kernels.runtime.runs import Run
+from compilebackend.cpu_kernels.runtime.runs import Argument, Launch, Run
 from compilebackend.passes.ir.kernels import Kernel
 from tests.triton_kernels import handmade
 from tests.triton_kernels.handmade import Loops
@@ -41,5 +41,5 @@ class Memory(handmade.Memory):
         )
         given += [*(symbols[symbol.text] for symbol in kernel.symbols), *scalars]
         (artifact,) = build([kernel], self.host)
-        Run((artifact,), (tuple(range(len(given))),), kinds, 0).load()(*given)
+        Run((Launch(artifact, tuple(map(Argument, range(len(given))))),), kinds).load()(*given)
         return artifact

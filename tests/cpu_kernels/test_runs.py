@@ -39,7 +39,7 @@ def test_threads_that_share_a_run_have_arenas_of_their_own(side):
     inputs = torch.randn(4, side, side)
     region = compiled(chain, inputs[0])
     (run,) = runs(region)
-    assert len(run.artifacts) > 1
+    assert len(run.launches) > 1
     assert run.kinds == "tt"  # only the input and the result are tensors
     call = region.program.load()
     with ThreadPoolExecutor(4) as pool:
@@ -154,8 +154,8 @@ def test_the_steps_of_an_unrolled_loop_share_their_code():
         return h
 
     (run,) = runs(compiled(fn, torch.randn(6, 21, 20), torch.randn(20, 20)))
-    assert len({artifact.offsets for artifact in run.artifacts}) >= 6
-    assert len({artifact.code for artifact in run.artifacts}) <= 3
+    assert len({launch.artifact.offsets for launch in run.launches}) >= 6
+    assert len({launch.artifact.code for launch in run.launches}) <= 3
 
 
 @pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's count of pages")

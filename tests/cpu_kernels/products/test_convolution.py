@@ -8,7 +8,6 @@ from torch import nn, randn
 
 from compilebackend import pipeline
 from compilebackend.cpu_kernels.products.problem import RegisterTile
-from compilebackend.cpu_kernels.routes import matmul as library_matmul
 from tests.checking import check
 from tests.cpu_kernels.products.conftest import calls, choose, products
 
@@ -61,7 +60,7 @@ def test_symbolic_sizes_and_channels_last_weights():
 
 
 def test_the_tiles_of_avx512(monkeypatch):
-    monkeypatch.setattr(library_matmul.Tile, "of", lambda host: RegisterTile(12, 16))
+    monkeypatch.setattr(RegisterTile, "of", lambda host: RegisterTile(4, 16))
     assert_own(nn.Conv2d(40, 48, 3, padding=1), randn(2, 40, 6, 5, requires_grad=True))
 
 

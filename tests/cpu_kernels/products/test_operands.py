@@ -204,7 +204,7 @@ def test_the_models_that_torchao_makes(form):
 
 @pytest.mark.long
 def test_the_tiles_of_avx512_read_the_same_slabs(monkeypatch):
-    monkeypatch.setattr(matmul, "tile", lambda: RegisterTile(12, 16))
+    monkeypatch.setattr(matmul, "tile", lambda: RegisterTile(4, 16))
     fn = lambda x, packed, scales, a, b: (int4_linear(x, packed, scales), torch._int_mm(a, b))
     seen = check(fn, randn(37, 832), *int4_weights(211, 832), int8(35, 1030), int8(1030, 50), **CLOSE)
     assert [each.tile.lanes for each in products(seen)] == [16, 16]

@@ -14,11 +14,8 @@ from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem
 from compilebackend.cpu_kernels.products.product import Product, ResultType
 
 NATIVE = RegisterTile.of(this_host())
-# LLVM splits wider vectors, so any host can check the tiles of AVX2, AVX-512 and NEON.
-TILES = [
-    pytest.param(t, marks=[pytest.mark.long] * (t not in (NATIVE, RegisterTile(12, 16))))
-    for t in (RegisterTile(6, 8), RegisterTile(12, 16), RegisterTile(12, 4))
-]
+# LLVM splits wider vectors, so any host can check the tiles of AVX2 and AVX-512.
+TILES = [RegisterTile(2, 8), RegisterTile(4, 16)]
 
 
 def product(a, b, tile=NATIVE, **changes):
@@ -89,7 +86,7 @@ def test_a_pickled_product_can_be_called_from_several_threads():
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])
 def test_blocks_fit_their_memory_and_keep_the_threads_busy(threads):
     for tile, (rows, columns), channels, taps in itertools.product(
-        (RegisterTile(6, 8), RegisterTile(12, 16)),
+        TILES,
         ((128, 3072), (6272, 64), (512, 50257)),
         (64, 200, 2048),
         (1, 9, 49, 64),

@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from compilebackend import pipeline
+from compilebackend.cpu_kernels.runtime.runs import LoadedRun
 from compilebackend.passes.ir.blocks import Blocks
 from compilebackend.passes.ir.steps import Call
 from compilebackend.passes.ir.tiles import Tile
 from compilebackend.program import blocks
 from tests.checking import check
+from tests.cpu_kernels.compiled import threads
 
 LENGTH, LOWEST = 112, torch.finfo(torch.float32).min
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -105,6 +107,21 @@ def test_the_scores_never_reach_memory(device, case, monkeypatch):
     for compiled in check(fn, *heads(device=device), **CLOSE):
         assert loops(compiled) and largest(compiled) < LENGTH * LENGTH * 4
         assert skips(compiled) == hides
+
+
+@pytest.mark.parametrize("case", ["alibi", "learned offsets"])
+def test_threads_take_whole_blocks_and_change_no_bit(case, monkeypatch):
+    fn, args, apart, usual = ATTENTIONS[case][0], heads(), [], LoadedRun.schedule
+    monkeypatch.setattr(LoadedRun, "schedule", lambda *call: apart.extend(call[3:]) or usual(*call))
+
+    def step(f, count):
+        with threads(count):
+            return (y := f(*args)), *torch.autograd.grad(y.square().sum(), args, materialize_grads=True)
+
+    first, *others = (step(torch.compile(fn, backend="cb"), count) for count in (1, 2, 4, 64))
+    torch.testing.assert_close(first, step(fn, 1), atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(others, [first] * 3, atol=0, rtol=0)
+    assert {*apart} == {False, True}
 
 
 @on_both(["alibi", "library"])
