@@ -220,6 +220,7 @@ def blocking(problem: Problem, tile: RegisterTile, itemsize: int, threads: int) 
         row_parts *= max(problem.rows // (row_parts * STREAMED_ROWS), 1)
     if shares > 1:
         least = SLAB_ROWS if b_in_place or problem.form & Form.PACKED_B else PART_ROWS
+        least = min(least, STREAMED_ROWS // 4) if streams else least
         wanted = ceil_div(UNITS_PER_THREAD * shares, batch * row_parts * column_parts)
         row_parts *= max(min(wanted, problem.rows // (row_parts * least)), 1)
     units, columns = batch * row_parts * column_parts, ceil_div(panels, column_parts) * tile.columns

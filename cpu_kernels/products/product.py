@@ -22,8 +22,7 @@ from compilebackend.cpu_kernels.products.problem import (
 )
 from compilebackend.cpu_kernels.products.routine import BLANK, MAX_ARGUMENTS, routine
 from compilebackend.cpu_kernels.runtime import driver, runs
-from compilebackend.cpu_kernels.runtime.pages import on_huge_pages
-from compilebackend.cpu_kernels.runtime.runs import Argument, Artifact, Launch, Run
+from compilebackend.cpu_kernels.runtime.runs import Argument, Artifact, Launch
 from compilebackend.passes.ir import sizes
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.buffers import Buffer
@@ -33,7 +32,6 @@ from compilebackend.passes.ir.nests import Nest
 from compilebackend.passes.ir.sizes import Poly, Size, Symbol
 from compilebackend.passes.ir.steps import Call, Strided
 from compilebackend.passes.libraries.routines import Absorbing
-from compilebackend.torch_private.per_call import empty_cpu
 
 MAX_PLANS = 256  # kept for each product: one for each set of sizes and number of threads
 
@@ -137,19 +135,6 @@ class Product(Absorbing):
         own = (*pointers[:2], pointers[self.tensors], Argument(driver.CLAIMS))
         artifact = dataclasses.replace(self.code[0], name=self.name)
         return Launch(artifact, (*own, *map(argument, self.slots)), self)
-
-    def load(self) -> Callable[..., Any]:
-        """By itself, for static sizes. A program launches it from a run."""
-        count = self.tensors + len(self.results)
-        launch = self.launch([*map(Argument, range(count))], lambda _: Argument(driver.ZERO))
-        run = Run((launch,), "t" * count).load()
-
-        def call(*tensors: torch.Tensor) -> Any:
-            results = [on_huge_pages(empty_cpu(*layout)) for layout in self.results]
-            run(*tensors, *results)
-            return results if len(results) > 1 else results[0]
-
-        return call
 
     def planner(self) -> Callable[..., Sequence[int]]:
         return functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, self._callees()))

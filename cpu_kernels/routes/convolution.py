@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from compilebackend.cpu_kernels.products.problem import (
     MAX_TAPS,
     MIN_CHANNELS,
@@ -144,9 +146,18 @@ def _by_groups(weight: Array, groups: int) -> Array:
     return weight.reshape([groups, sizes.floor_div(weight.shape[0], groups), *weight.shape[1:]])
 
 
+def _suits_winograd(x: Array, outputs: Size, grid: Pair, taps: Pair, geometry: Geometry) -> bool:
+    numbers: Any = (x.shape[0], x.shape[1], outputs, *grid)
+    plain = (*taps, *geometry.steps, *geometry.dilation, geometry.groups) == (3, 3, 1, 1, 1, 1, 1)
+    static = all(isinstance(n, int) for n in (*numbers, *x.shape))
+    fits = plain and static and x.dtype == torch.float32 and max(geometry.padding) <= 2
+    return fits and winograd.pays(numbers[0], grid, *numbers[1:3], frozen=False)
+
+
 def _correlate(cx: Builder, x: Array, weight: Array, grid: Pair, geometry: Geometry) -> Array:
-    if (panels := panels_of(cx, weight)) and panels.rank == 4:
-        return winograd.correlate(cx, x, weight, panels, grid, geometry.padding)
+    panels = panels_of(cx, weight)
+    if panels.rank == 4 if panels else _suits_winograd(x, weight.shape[0], grid, weight.shape[2:], geometry):
+        return winograd.convolve(cx, x, weight, grid, geometry.padding, False, panels)
     return _grouped(cx, x, _by_groups(weight, geometry.groups), grid, geometry, panels)
 
 
@@ -185,6 +196,8 @@ def _grouped(
 def _spread(cx: Builder, x: Array, weight: Array, plane: Pair, geometry: Geometry) -> Array:
     """The transpose of `_correlate`. Pixels at one position within a stride all meet the same taps."""
     steps, padding, dilation, groups = geometry
+    if _suits_winograd(x, weight.shape[1], plane, weight.shape[2:], geometry):
+        return winograd.convolve(cx, x, weight, plane, padding, True, None)
     require(
         math.prod(steps) <= MAX_PHASES and all(1 in pair for pair in zip(steps, dilation)), "long strides"
     )
@@ -216,6 +229,8 @@ def _spread(cx: Builder, x: Array, weight: Array, plane: Pair, geometry: Geometr
 
 
 def _weight_gradient(cx: Builder, grad: Array, x: Array, taps: Pair, geometry: Geometry) -> Array:
+    if _suits_winograd(x, grad.shape[1], grad.shape[2:], taps, geometry):
+        return winograd.weight_gradient(cx, grad, x, geometry.padding)
     groups, grid, width = geometry.groups, grad.shape[2:], tile().lanes
     outputs, channels = (sizes.floor_div(each.shape[1], groups) for each in (grad, x))
     a, pixels = readable(cx, grad, channels_last(grad.shape)), grad.shape[0] * grid[0] * grid[1]

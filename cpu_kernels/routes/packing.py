@@ -40,7 +40,7 @@ def panels_for(layer: Layer) -> Panels | None:
         plane == [3, 3]
         and {*moves[0], *moves[1]} == {1}
         and is_static(result := fake(layer.node))
-        and winograd.pays(rows, result.shape[2:], channels, outputs)
+        and winograd.pays(rows, result.shape[2:], channels, outputs, frozen=True)
     ):
         return Panels(tile.columns, channels, winograd=True)
     block = channels if taps == 1 else block_channels(channels, taps, tile)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -89,8 +88,11 @@ class Subgraph(NamedTuple):
     program: Any
 
 
-class Routine(abc.ABC):
-    """A call's target that is compiled code. The program loads it, and it returns just what was declared."""
+class Routine:
+    """A call's target that is compiled code, and returns just what was declared.
+
+    A program calls what its `load()` gives, unless it joins runs.
+    """
 
     name: str
     joins_runs = False  # it is native code on the host, which one call can start among kernels
@@ -103,9 +105,6 @@ class Routine(abc.ABC):
     def built(self) -> Routine:
         """With its code compiled. Lowering and scheduling only describe a routine."""
         return self
-
-    @abc.abstractmethod
-    def load(self) -> Callable[..., Any]: ...
 
 
 class Binding(NamedTuple):

@@ -1,5 +1,6 @@
 """Convolutions and their gradients through our own routine."""
 
+import itertools
 import random
 
 import pytest
@@ -57,6 +58,41 @@ def test_what_crashes_onednn_when_channels_last_keeps_its_layout(layer, shape):
 def test_symbolic_sizes_and_channels_last_weights():
     layer = nn.Conv2d(8, 16, 3, 2, 1).to(memory_format=torch.channels_last)
     assert_own(layer, randn(2, 8, 9, 11, requires_grad=True), dynamic=True)
+
+
+def value_and_gradients(fn, *args):
+    leaves = [each.detach().requires_grad_() for each in args[:2]]
+    return (y := fn(*leaves)), *torch.autograd.grad(y, leaves, args[2])
+
+
+@pytest.mark.parametrize(("op", "padding"), [(torch.conv2d, (1, 0)), (torch.conv_transpose2d, (2, 1))])
+def test_winograd_is_as_exact_as_eager_and_keeps_its_infinities(op, padding):
+    fn = lambda x, w: op(x, w, padding=padding)
+    args = [randn(4, 40, 15, 18).relu(), randn(*(44, 40)[:: 1 if op is torch.conv2d else -1], 3, 3)]
+    args.append(torch.randn_like(fn(*args)))
+    compiled = torch.compile(fn, backend="cb")
+    with pipeline.observing() as seen:
+        actual = value_and_gradients(compiled, *args)
+    assert [call.target.name for call in calls(seen)].count("cb_winograd") == 3
+    exact = value_and_gradients(fn, *(each.double() for each in args))
+    for ours, eager, truth in zip(actual, value_and_gradients(fn, *args), exact):
+        assert (ours - truth).norm() <= 2 * (eager - truth).norm()
+    for at, value in itertools.product(range(3), (torch.inf, torch.nan, 1e30)):
+        odd = [each.clone() for each in args]
+        odd[at][1, 2, 1, 2] = value
+        both = (value_and_gradients(f, *odd) for f in (compiled, fn))
+        torch.testing.assert_close(*both, equal_nan=True, atol=1e-3, rtol=1e-4)
+
+
+def test_a_masked_tap_lets_nothing_through():
+    x, w = randn(4, 40, 16, 16), randn(40, 40, 3, 3)
+    w[:, :, 2] = 0
+    compiled = torch.compile(lambda x: torch.conv2d(x, w, padding=1), backend="cb")
+    with pipeline.observing() as seen:
+        before = compiled(x)
+    assert "cb_winograd" in [call.target.name for call in calls(seen)]
+    x[:, :, 7:] *= 1e6
+    assert torch.equal(compiled(x)[:, :, :7], before[:, :, :7])
 
 
 def test_the_tiles_of_avx512(monkeypatch):

@@ -12,6 +12,7 @@ from compilebackend.cpu_kernels.llvm.host import Host, object_code, this_host
 from compilebackend.cpu_kernels.products import routine
 from compilebackend.cpu_kernels.products.problem import MAX_DEPTH, Form, Problem, RegisterTile, blocking
 from compilebackend.cpu_kernels.products.product import Product, ResultType
+from compilebackend.cpu_kernels.runtime.runs import Argument, Run
 
 NATIVE = RegisterTile.of(this_host())
 # LLVM splits wider vectors, so any host can check the tiles of AVX2 and AVX-512.
@@ -22,7 +23,15 @@ def product(a, b, tile=NATIVE, **changes):
     rows, columns = a.shape[0], b.shape[1]
     problem = Problem(rows, columns, a.shape[1], *a.stride(), *b.stride(), columns)._replace(**changes)
     result = ResultType((rows, columns), (columns, 1), torch.float32)
-    return Product("cb_matmul", a.dtype, tile, problem, (result,)).built()
+    built = Product("cb_matmul", a.dtype, tile, problem, (result,)).built()
+    return Run((built.launch([*map(Argument, range(3))], None),), "ttt")
+
+
+def multiply(run, a, b, columns=None):
+    memory = torch.full((len(a) + 1, columns or b.shape[1]), 7.0)
+    run.load()(a, b, memory)
+    assert memory[-1].eq(7).all()
+    return memory[:-1]
 
 
 def among_nans(rows, columns, layout, dtype=torch.float32):
@@ -50,26 +59,26 @@ def test_any_sizes_in_any_layouts(tile):
         rows = choose([*range(1, 15), 47, 49, 101])
         depth, columns = choose([1, 3, 4, 17, 255, 390, 771]), choose([1, 7, 16, 31, 33, 64, 300, 1030])
         a, b = among_nans(rows, depth, layouts[0]), among_nans(depth, columns, layouts[1])
-        assert_is_product(product(a, b, tile).load()(a, b), a, b)
+        assert_is_product(multiply(product(a, b, tile), a, b), a, b)
         packed = product(a, b, tile, form=Form.PACKED_B, b_channel=tile.columns, b_column=depth)
-        assert_is_product(packed.load()(a, prepacked(b, tile)), a, b)
+        assert_is_product(multiply(packed, a, prepacked(b, tile), columns), a, b)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_floats_are_widened(dtype):
     for layouts in itertools.product(("rows", "columns", "gaps"), repeat=2):
         a, b = among_nans(13, 301, layouts[0], dtype), among_nans(301, 43, layouts[1], dtype)
-        assert_is_product(product(a, b).load()(a, b), a, b)
+        assert_is_product(multiply(product(a, b), a, b), a, b)
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(100, 90), (2500, 40), (20, 1500)])
 def test_the_result_is_the_same_for_any_number_of_threads(rows, columns):
     a, b = torch.randn(rows, 700), torch.randn(700, columns)
-    call, before, results = product(a, b).load(), torch.get_num_threads(), []
+    run, before, results = product(a, b), torch.get_num_threads(), []
     try:
         for threads in (1, 2, 7):
             torch.set_num_threads(threads)
-            results.append(call(a, b))
+            results.append(multiply(run, a, b))
     finally:
         torch.set_num_threads(before)
     assert_is_product(results[0], a, b)
@@ -78,9 +87,9 @@ def test_the_result_is_the_same_for_any_number_of_threads(rows, columns):
 
 def test_a_pickled_product_can_be_called_from_several_threads():
     inputs, b = torch.randn(8, 40, 300), torch.randn(300, 50)
-    call = pickle.loads(pickle.dumps(product(inputs[0], b))).load()
+    run = pickle.loads(pickle.dumps(product(inputs[0], b)))
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
-        assert_is_product(torch.stack(list(pool.map(lambda a: call(a, b), inputs))), inputs, b)
+        assert_is_product(torch.stack(list(pool.map(lambda a: multiply(run, a, b), inputs))), inputs, b)
 
 
 @pytest.mark.parametrize("threads", [1, 2, 6, 64])

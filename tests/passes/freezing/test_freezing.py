@@ -74,7 +74,7 @@ def test_winograd_is_as_exact_as_eager_and_keeps_its_infinities(plane, padding):
     model, x = nn.Conv2d(72, 52, 3, padding=padding), torch.randn(2, 72, *plane).relu()
     with pipeline.observing() as seen:
         actual = (compiled := frozen(model))(x)
-    assert [call.target.name for call in calls(seen)] == ["cb_winograd"]
+    assert [call.target.name for call in calls(seen)] == ["cb_winograd", "cb_unless_winograd"]
     exact = copy.deepcopy(model).double()(x.double())
     assert (actual - exact).norm() <= 2 * (model(x) - exact).norm()
     x[0, 3, 5, 5], x[1, 0, -1, -1], x[1, 7, 0, 2] = torch.inf, -torch.inf, torch.nan
