@@ -12,6 +12,7 @@ from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.plan import caches
 from compilebackend.cpu_kernels.plan.caches import Prefetch
 from compilebackend.cpu_kernels.plan.cases import INSIDE, LoopCase
+from compilebackend.cpu_kernels.plan.costs import separates
 from compilebackend.cpu_kernels.plan.interleaving import store_groups
 from compilebackend.cpu_kernels.plan.planner import LoopPlan
 from compilebackend.passes.ir.index import Var
@@ -149,6 +150,12 @@ class Loops:
         code, dtype, place = self.code, store.buffer.dtype, self.target(point, store)
         value = self._stored(point, store)
         mask = None if store.mask is None else point.value(store.mask)
+        if (
+            point.axis is not None
+            and (store.inner or not point.axis.inner)
+            and not separates(store, point.axis)
+        ):
+            return memory.add_colliding(code, place, value, code.both(mask, point.active))
         if store.mode != "set":
             op = "add" if store.mode == "partial" else store.mode
             old = point.load(place, dtype, mask, pure=False)

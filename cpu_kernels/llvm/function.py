@@ -43,6 +43,9 @@ class Word:
     def at_most(self, other: Word | int) -> Word:
         return self._with("@smin", other)
 
+    def at_least(self, other: Word | int) -> Word:
+        return self._with("@smax", other)
+
     def test(self, predicate: str, other: Word | int) -> Value:
         return self.code.op(f"icmp {predicate}", i64(self.value), i64(raw(other)))
 

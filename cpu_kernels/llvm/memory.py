@@ -208,6 +208,31 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, streams: V
         code.branch(code.across("and", mask), whole, masked)
 
 
+def add_colliding(code: Code, place: Place, value: Value, mask: Value | None) -> None:
+    """Adds floats to elements that several lanes may share. It is quick if all of them do."""
+    pointers, element, lanes = _pointers(code, place), place.element, place.lanes
+    value, active = code.splat(value, lanes), code.splat(mask or constant(1, "i1"), lanes)
+    first = code.part(pointers, 0, 1)
+
+    def add(pointer: Value, term: Value) -> list[Value]:
+        target = Place(pointer, element)
+        store(code, target, code.op("fadd", load(code, target, None, pure=False), term), None)
+        return []
+
+    def together() -> list[Value]:
+        total = code.pinned(value)
+        while (half := total.lanes // 2) > 0:
+            total = code.op("fadd", code.part(total, 0, half), code.part(total, half, half))
+        return add(first, total)
+
+    def one(lane: Int, _: list[Value]) -> list[Value]:
+        pick = lambda x: code.fresh(x.element, 1, f"extractelement {x}, {i64(lane)}")
+        return code.branch(pick(active), lambda: add(pick(pointers), pick(value)))
+
+    alike = code.across("and", code.op("and", active, code.op("icmp eq", pointers, first)))
+    code.branch(alike, together, lambda: code.loop(0, lanes, 1, [], one))
+
+
 def store_interleaved(code: Code, place: Place, parts: Sequence[Value], mask: Value | None) -> None:
     """Each goes to `place`, one element further on than the last."""
     lanes, count = place.lanes, len(parts)

@@ -17,7 +17,8 @@ from compilebackend.passes.ir.values import Expr
 
 # Costs are in instructions.
 GATHER_COST = 1.5  # per lane
-SCATTER_COST = 3.0  # per lane
+SCATTER_COST = 3.0  # per lane; twice that to places that depend on data, which wait for each other
+COLLIDING_COST = 2.0  # per lane
 TRANSPOSE_COST = 6.0  # per vector: its shuffles, and the way through scratch memory
 INTERLEAVE_COST = 4.0  # per vector
 SCAN_COST = 4.0  # per round of shifting a register and combining it
@@ -61,9 +62,27 @@ def is_independent(nest: Nest, var: Var) -> bool:
     return all(separates(store, var) for store in nest.stores if store.inner or not var.inner)
 
 
+def _collides_in_runs(nest: Nest, var: Var) -> bool:
+    """Whether it only adds at places that follow from its position, as a relative bias's gradient does.
+
+    Neighbours then mostly share their place, and a vector's sum goes there at once.
+    """
+
+    def by_position(store: Store) -> bool:
+        parts = [part for part in values.postorder(store.index.values) if part.free & var.free]
+        wide = store.buffer.dtype in (torch.float32, torch.float64)
+        return store.mode == "add" and wide and bool(parts) and all(part.op != "load" for part in parts)
+
+    return has_points_only(nest) and all(separates(each, var) or by_position(each) for each in nest.stores)
+
+
+def has_points_only(nest: Nest) -> bool:
+    return not (nest.inner or nest.parts)
+
+
 def has_blocks(nest: Nest) -> bool:
     """Whether it can run in rectangles of its outer axes."""
-    return not (nest.inner or nest.parts or any(store.scatters for store in nest.stores))
+    return has_points_only(nest) and not any(store.scatters for store in nest.stores)
 
 
 def transposable(nest: Nest, axis: Var | None, lanes: int) -> tuple[Var | None, list[Expr]]:
@@ -107,7 +126,9 @@ def _store_cost(group: Sequence[Store], axis: Var | None, lanes: int) -> float:
     if len(group) > 1:
         return INTERLEAVE_COST * len(group)
     store = group[0]
-    cost = access_cost(store.index, axis, lanes, SCATTER_COST)
+    if axis is not None and not separates(store, axis):
+        return COLLIDING_COST * lanes
+    cost = access_cost(store.index, axis, lanes, SCATTER_COST * (1 + store.scatters))
     return cost if store.mode == "set" else cost + access_cost(store.index, axis, lanes)
 
 
@@ -142,6 +163,7 @@ def least_cost(nest: Nest, lanes: int) -> float:
 
 
 def vector_axis(nest: Nest, lanes: int) -> Var | None:
-    candidates = [var for var in reversed(nest.outer + nest.inner) if is_independent(nest, var)]
+    loops = reversed(nest.outer + nest.inner)
+    candidates = [var for var in loops if is_independent(nest, var) or _collides_in_runs(nest, var)]
     candidates = [var for var in candidates if not isinstance(var.extent, int) or var.extent > 1]
     return min([*candidates, None], key=lambda var: cost_per_point(nest, var, lanes))

@@ -27,7 +27,7 @@ from compilebackend.passes.freezing.arrange import panels_of
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
 from compilebackend.passes.ir.index import Index, axes
-from compilebackend.passes.ir.products import Matmul
+from compilebackend.passes.ir.products import Matmul, ProductShape
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.steps import Strided
 from compilebackend.passes.ir.values import Expr
@@ -161,6 +161,17 @@ def _with_computed_operand(cx: Builder, a: Array, b: Array) -> Array | None:
     return None
 
 
+def _reduces_faster(a: Array, b: Array, shape: ProductShape) -> bool:
+    """A product with few rows or columns only waits for its larger operand. BLAS has no integers."""
+    few_columns = isinstance(b.shape[-1], int) and shape.columns < MIN_COLUMNS
+    large, other = (b, shape.rows) if has_few_rows(a) else (swapped(a), shape.columns)
+    # Across the rows of a matrix that comes from memory, a kernel's strips lose to BLAS's whole rows.
+    far = shape.rows * shape.columns * shape.depth * a.dtype.itemsize > this_host().cache_bytes
+    if other == 1 and far and a.dtype.itemsize >= 4 and not is_by_depth(large):
+        return False
+    return has_few_rows(a) or few_columns or not a.dtype.is_floating_point
+
+
 def needs_library(dtype: torch.dtype) -> bool:
     return dtype not in WIDENED or not has_routine(dtype)
 
@@ -172,7 +183,7 @@ def multiply(cx: Builder, matmul: Matmul) -> Array | None:
         return _times_panels(cx, a, panels, b.shape[1])
     if a.dtype in WIDENED and sizes.known_le(1, a.shape[-1]) and (sums := _with_computed_operand(cx, a, b)):
         return sums
-    if has_few_rows(a) and a.dtype == b.dtype and a.dtype.is_floating_point and is_by_depth(b):
+    if a.dtype == b.dtype and _reduces_faster(a, b, shape):
         return as_reduction(cx, a, b)
     if shape.rows < MIN_ROWS or shape.columns < MIN_COLUMNS or not sizes.known_le(1, a.shape[-1]):
         return None

@@ -32,6 +32,8 @@ from compilebackend.passes import context
 from compilebackend.torch_private.native import library
 
 STACK_BYTES = 32 << 10  # of an arena: fits the stack of any thread
+# A thread's work is cut into pieces, each at least this many times the least that is worth a thread.
+PIECE_SHARES, MAX_PIECES = 8, 16
 METH_FASTCALL = 0x80
 
 # The driver's own values, which come before the given ones.
@@ -99,7 +101,7 @@ class _Driver(Function):
         table, schedule, given, threads = (self.load(call, slot) for slot in range(4))
         count, most, kernels = (self.load(table, slot) for slot in range(3))
         size, _, stride, units = (self.load(schedule, slot) for slot in range(4))
-        values, arguments, job = self._stack(count - ZERO) - 8 * ZERO, self._stack(most), self.local(32)
+        values, arguments, job = self._stack(count - ZERO) - 8 * ZERO, self._stack(most), self.local(48)
         counters = (threads // 2 + 1) * LINE_BYTES
         claims, large = self._stack(counters // 8), size.test("ugt", STACK_BYTES)
         block = self.choose(large, lambda: self._c("malloc", size + LINE_BYTES), lambda: self.word(0))
@@ -108,6 +110,7 @@ class _Driver(Function):
         arena = (memory + (LINE_BYTES - 1)) & -LINE_BYTES
         for slot, word in ((ARENA, arena), (SCHEDULE, schedule), (CLAIMS, claims), (ZERO, 0)):
             self.store(values, slot, word)
+        self.store(job, 5, claims)
         self.store(job, 3, self.word(0).unless(memory.test("eq", 0), OUT_OF_MEMORY))
 
         def launch(record: Word, _: Int, state: State) -> State:
@@ -162,13 +165,14 @@ class _Driver(Function):
         return number
 
     def _launch(self, row: Word, arguments: Word, threads: Word, job: Word) -> None:
-        """A job is four words: the kernel, its arguments, the shares and the status."""
+        """A job is six words: kernel, arguments, shares, status, pieces of each share, and counters."""
         kernel, count = self.load(row), self.load(row, 1)
         divisible = self.code.op("and", count.test("ne", 0), threads.test("sgt", 1))
         shares = self.choose(divisible, lambda: self._indirect(count, arguments), lambda: self.word(1))
 
         def together() -> None:
-            for slot, word in enumerate((kernel, arguments, shares)):
+            pieces = (shares // (threads.at_least(1) * PIECE_SHARES)).at_most(MAX_PIECES)
+            for slot, word in zip((0, 1, 2, 4), (kernel, arguments, shares, pieces.at_least(1))):
                 self.store(job, slot, word)
             self._on_team("worker", job, threads)
 
@@ -176,12 +180,20 @@ class _Driver(Function):
         self.when(shares.test("sgt", 1), together, alone)
 
     def _worker(self, job: Word) -> None:
+        """Two threads eat their pieces from the two ends, so the faster does more of them."""
         numbers = (self.code.call(name, "i32", 1, pure=False) for name in _OPENMP[1:])
         share, team = (self.word(self.code.convert("zext", each, "i64")) for each in numbers)
-        shares = self.load(job, 2).at_most(team)
+        shares, each, pair = self.load(job, 2).at_most(team), self.load(job, 4), share & -2
+        members, end, backwards = (shares - pair).at_most(2), shares * each, (share & 1).test("ne", 0)
 
-        work = lambda: self._indirect(self.load(job), self.load(job, 1), share, shares)
-        self.when(share.test("slt", shares), lambda: self._report(work(), job + 24))
+        def work(piece: Word) -> Word:
+            self._report(self._indirect(self.load(job), self.load(job, 1), piece, end), job + 24)
+            claim = lambda: self.increment(self.load(job, 5) + pair * (LINE_BYTES // 2)) + members
+            taken = self.choose(each.test("eq", 1), lambda: members, claim)  # a product has its own claims
+            return (piece + 1).unless(backwards, piece - 1).unless(taken.test("sge", members * each), end)
+
+        first = (pair * each).unless(backwards, (pair + 2) * each - 1)
+        self.walk(first.unless(share.test("sge", shares), end), end, work)
 
 
 class _MethodDef(ctypes.Structure):

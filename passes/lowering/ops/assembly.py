@@ -65,6 +65,21 @@ def stack(cx: Builder, pieces: Sequence[Array], dim: int) -> Array:
     return cat(cx, [piece.reshape(replaced(cx.out.shape, dim, 1)) for piece in pieces], dim)
 
 
+@lowers("pixel_shuffle")
+def pixel_shuffle(cx: Builder, x: Array, factor: int) -> Array:
+    """Torch's decomposition cannot tell that a symbolic number of channels divides."""
+    rest = cx.out.shape[-3] * factor**2 - x.shape[-3]
+    require(sizes.hint(rest) == 0, "channels that eager refuses")
+    divides = in_range(ZERO + rest, 1)
+
+    def element(at: list[Index]) -> Expr:
+        *batch, channel, y, z = at
+        source = (channel * factor + y % factor) * factor + z % factor, y // factor, z // factor
+        return values.check(x.at([*batch, *source]), divides, Fault.COUNT)
+
+    return cx.result(element)
+
+
 @lowers("flip prims::rev")
 def flip(cx: Builder, x: Array, dims: Sequence[int]) -> Array:
     flipped = {views.wrap(dim, x.rank) for dim in dims}
@@ -128,7 +143,7 @@ def slice_scatter(
     excess = piece.shape[dim] - sizes.ceil_div(sizes.maximum(stop - first, 0), step)
     require(x is None or not isinstance(excess, int) or excess == 0, _MISFIT)
     fits = in_range(ZERO + excess, 1)
-    return _with_slice(cx, x, piece, dim, first, step, lambda value: values.check(value, fits, Fault.SIZE))
+    return _with_slice(cx, x, piece, dim, first, step, lambda value: values.check(value, fits, Fault.INDEX))
 
 
 @lowers("select_scatter")
