@@ -23,6 +23,7 @@ TURNS_PER_RADIAN = (*(piece / 2 ** (30 + 28 * i) for i, piece in enumerate(_PIEC
 # pi / 2 in pieces of 32 bits, whose products with a count of quarter turns are exact, and then the rest.
 QUARTER_TURN = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487111665e-21, 8.4784276603689e-32)
 MAX_ANGLE = 2.0**21  # up to here, that count has 21 bits
+STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156)
 EIGHTH_TURN = (math.pi / 4, 3.061616997868383e-17)
 
 
@@ -387,6 +388,28 @@ def _wide_hypot(x: Expr, y: Expr) -> Expr:
     return where(abs(x).eq(math.inf) | abs(y).eq(math.inf), math.inf, apply("sqrt", _fma(x, x, y * y)))
 
 
+def _wide_lgamma(x: Expr) -> Expr:
+    """Stirling's series, from 8 on. Smaller numbers are shifted there, and negative ones reflected."""
+    a = abs(x)
+    near = a < 8
+    z, rising = where(near, a + 8, a), functools.reduce(Expr.__mul__, (a + n for n in range(1, 8)), a)
+    rising, inverse = where(near, rising, 1), 1 / z
+    series = _fma(z - 0.5, _log(z), math.log(2 * math.pi) / 2 - z) + inverse * _horner(
+        inverse * inverse, STIRLING
+    )
+    sine = apply("sin", abs(x - apply("rint", x)) * math.pi)
+    rest = _log(where(x < 0, math.pi * rising / (a * sine), rising))
+    value = where(x < 0, rest - series, series - rest)
+    return where(a.eq(math.inf), a, where(x.eq(1) | x.eq(2), 0, value))
+
+
+def _nextafter(x: Expr, y: Expr) -> Expr:
+    integer = FORMATS[x.dtype].integer
+    moved = bitcast(x, integer) + where((x < y) ^ (x < 0), const(1, integer), -1)
+    step = where(x.eq(0), _copysign(bitcast(const(1, integer), x.dtype), y), bitcast(moved, x.dtype))
+    return where(x.ne(x) | y.ne(y), x + y, where(x.eq(y), y, step))
+
+
 def _wide(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return lambda *args: function(*(arg.to(torch.float64) for arg in args)).to(torch.float32)
 
@@ -408,6 +431,7 @@ _ANY_FLOAT: dict[str, Callable[..., Expr]] = {
     "acos": _acos,
     "atan": lambda x: _arctangent(x, const(1, x.dtype)),
     "atan2": _arctangent,
+    "nextafter": _nextafter,
 }
 FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr | Formula]]] = {
     torch.float64: {
@@ -428,6 +452,7 @@ FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr | Formula]]] = {
         "log10": _wide(lambda x: _wide_log2(x) * math.log10(2)),
         "pow": _wide(_wide_pow),
         "erfc": _wide(_wide_erfc),
+        "lgamma": _wide(_wide_lgamma),
         "erfinv": _wide(_wide_erfinv),
         "sin": _wide(_wide_sin),
         "cos": _wide(_wide_cos),

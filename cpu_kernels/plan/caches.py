@@ -20,7 +20,7 @@ MAX_ROW_BYTES = 128 << 10  # a longer row that is fetched ahead would push out t
 MAX_PREFETCHED = 6  # operands; more would only queue up
 NARROW_BYTES = 64 << 10  # a smaller operand of bytes is not worth the instructions
 AHEAD_BYTES, AHEAD_ROWS = 4 << 10, 4  # covers the latency of memory, and the rows that run together
-STREAMING_SHARE = 3 / 4  # of the last cache: a nest that moves more evicts its results before their use
+STREAMING_SHARE = 1 / 2  # of the last cache, which other cores fill too: moving more evicts the results
 
 
 class Prefetch(NamedTuple):

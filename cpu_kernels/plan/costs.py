@@ -17,7 +17,7 @@ from compilebackend.passes.ir.values import Expr
 
 # Costs are in instructions.
 GATHER_COST = 1.5  # per lane
-SCATTER_COST = 3.0  # per lane; twice that to places that depend on data, which wait for each other
+SCATTER_COST = 3.0  # per lane; twice that if each lane scatters into a row of its own
 COLLIDING_COST = 2.0  # per lane
 TRANSPOSE_COST = 6.0  # per vector: its shuffles, and the way through scratch memory
 INTERLEAVE_COST = 4.0  # per vector
@@ -128,7 +128,8 @@ def _store_cost(group: Sequence[Store], axis: Var | None, lanes: int) -> float:
     store = group[0]
     if axis is not None and not separates(store, axis):
         return COLLIDING_COST * lanes
-    cost = access_cost(store.index, axis, lanes, SCATTER_COST * (1 + store.scatters))
+    across_rows = store.scatters and axis is not None and store.index.factor(axis) != 1
+    cost = access_cost(store.index, axis, lanes, SCATTER_COST * (1 + across_rows))
     return cost if store.mode == "set" else cost + access_cost(store.index, axis, lanes)
 
 

@@ -35,6 +35,7 @@ from compilebackend.passes.lowering.builder import Builder, Meta
 from compilebackend.passes.lowering.layouts import matrix, readable
 from compilebackend.passes.lowering.ops.linear import as_reduction, is_by_depth
 
+SHORT_DEPTH = 32  # a kernel spends more on joining the lanes of such a sum than on its terms
 MIN_ROWS = 4  # with fewer, packing `b` costs more than multiplying by it
 
 
@@ -167,7 +168,7 @@ def _reduces_faster(a: Array, b: Array, shape: ProductShape) -> bool:
     large, other = (b, shape.rows) if has_few_rows(a) else (swapped(a), shape.columns)
     # Across the rows of a matrix that comes from memory, a kernel's strips lose to BLAS's whole rows.
     far = shape.rows * shape.columns * shape.depth * a.dtype.itemsize > this_host().cache_bytes
-    if other == 1 and far and a.dtype.itemsize >= 4 and not is_by_depth(large):
+    if other == 1 and far and a.dtype.itemsize >= 4 and (not is_by_depth(large) or shape.depth < SHORT_DEPTH):
         return False
     return has_few_rows(a) or few_columns or not a.dtype.is_floating_point
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 
-from compilebackend.cpu_kernels.routes import attention, convolution, quantised
+from compilebackend.cpu_kernels.routes import attention, convolution, handover, quantised
 from compilebackend.passes.lowering.registry import Lowering, overloads
 from compilebackend.torch_private.operators import OpOverload
 
@@ -22,4 +22,7 @@ _ROUTES: dict[str, Lowering] = {
 
 @functools.cache
 def routes() -> Mapping[OpOverload, Lowering]:
-    return {op: route for name, route in _ROUTES.items() for op in overloads(f"{name}.default")}
+    own = {op: route for name, route in _ROUTES.items() for op in overloads(f"{name}.default")}
+    return own | {
+        op: handover.handing_over(test) for name, test in handover.SLOWER.items() for op in overloads(name)
+    }

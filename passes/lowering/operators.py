@@ -140,6 +140,8 @@ def _routed(cx: Builder, op: OpOverload, lowered: Any, fakes: Any, depth: int) -
                 return route(cx, *_on_device(cx, [*by_name(op, *lowered).values()]))
             except Unsupported as reason:
                 undo()
+                if isinstance(reason, LibraryWork):
+                    raise
                 problem = LibraryWork(str(reason)) if route is own else reason
     # A lowering that declines has a reason, which a decomposition would ignore.
     if op in LOWERINGS or not can_decompose(op) or depth >= MAX_DECOMPOSITION_DEPTH:

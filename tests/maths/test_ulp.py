@@ -20,6 +20,7 @@ BOUNDS = {
     torch.float32: {
         **dict.fromkeys(("max", "min"), 0),
         **dict.fromkeys(("acosh", "asinh", "atanh", "cos", "erfc", "hypot", "log10", "pow", "sin", "tan"), 1),
+        "lgamma": 2,
         **dict.fromkeys(("acos", "erfinv", "exp", "exp2", "expm1", "log", "log1p", "rsqrt"), 2),
         **dict.fromkeys(("asin", "atan", "atan2", "cosh", "erf", "log2", "sinh", "tanh"), 3),
     },
@@ -30,7 +31,7 @@ BOUNDS = {
         **dict.fromkeys(("log10", "log2", "sin", "sinh", "tan", "tanh"), 3),
     },
 }
-BINARY = ("atan2", "pow", "hypot", "max", "min")
+BINARY = ("atan2", "pow", "hypot", "max", "min", "nextafter")
 IN_TORCH = {"max": "maximum", "min": "minimum"}
 EXACTLY = {
     "exp2": lambda x: mpmath.mpf(2) ** x,
@@ -117,8 +118,16 @@ def worst_error(name, dtype, count, host=None):
 
 def test_every_function_has_a_bound():
     assert {dtype: set(names) for dtype, names in maths.FUNCTIONS.items()} == {
-        dtype: set(bounds) for dtype, bounds in BOUNDS.items()
+        dtype: {*bounds, "nextafter"} for dtype, bounds in BOUNDS.items()
     }
+
+
+@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+def test_nextafter_is_exact(dtype):
+    args = arguments("nextafter", dtype, 2000)
+    got, want = generated("nextafter", args, None), torch.nextafter(*args)
+    torch.testing.assert_close(got, want, atol=0, rtol=0, equal_nan=True)
+    assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
 
 
 @pytest.mark.parametrize("name, dtype", CASES, ids=str)

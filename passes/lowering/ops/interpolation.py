@@ -19,10 +19,11 @@ from compilebackend.passes.ir.values import Expr, apply, as_value, compute_dtype
 from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.linear import channels_last
-from compilebackend.passes.lowering.registry import lowers, require
+from compilebackend.passes.lowering.registry import LibraryWork, lowers, require
 from compilebackend.passes.rewrites.dynamo import interpolation  # noqa: F401  defines the cb:: operators
 
 EXACT_POSITIONS = 2**22  # outputs: float32 positions drift by less than one in this many
+SPARSE_FACTOR, MIN_SPARSE = 64, 1 << 16  # how much a resize shrinks, and its input's elements
 SMALL_IMAGE = 128  # height plus width of a result, up to which eager's CPU kernel works channels-last
 
 
@@ -204,6 +205,9 @@ def _gathered_back(cx: Builder, grad: Array, axis: Resampled) -> Array:
 
 @lowers("cb::interpolate_backward")
 def interpolate_backward(cx: Builder, grad: Array, size: Any, *options: Any) -> Array:
+    elements = sizes.hint(sizes.product(cx.out.shape))
+    sparse = cx.device.type == "cpu" and elements >= max(MIN_SPARSE, SPARSE_FACTOR * sizes.hint(grad.numel))
+    require(not sparse, "a gradient that is nearly all zeros, which ATen never computes", LibraryWork)
     axes = list(_axes(cx, cx.out.shape, grad.shape, values.FALSE, *options))
     if grad.shape == cx.out.shape and (cx.device.type != "cpu" or axes[0].mode == "bicubic"):
         return grad

@@ -17,7 +17,7 @@ from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.indexing import checked
 from compilebackend.passes.lowering.ops.pointwise import common_dtype
 from compilebackend.passes.lowering.ops.scatters import accumulator, scatter_into
-from compilebackend.passes.lowering.registry import LibraryWork, Unsupported, lowers, require
+from compilebackend.passes.lowering.registry import Unsupported, lowers, require
 
 MAX_COMPARED_SET = 64  # elements: beyond this, ATen's sort beats comparing with each
 
@@ -77,7 +77,6 @@ def run_numbers(cx: Builder, runs: Size, start: Body, length: Size) -> Array:
 
 @lowers("repeat_interleave.Tensor")
 def repeat_interleave(cx: Builder, counts: Array, length: Size) -> Array:
-    require(cx.device.type != "cpu", "ATen fills each run, which is faster than two scans", LibraryWork)
     require(counts.rank == 1 and sizes.known_le(1, counts.numel), "counts that may be empty")
     require(counts.dtype in (torch.int32, torch.int64), "counts that are no indices")
     ends = cx.scan("sum", counts.shape, 0, torch.int64, counts.at)
