@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from compilebackend.cpu_kernels.emit.loops import Body, Loops
+from compilebackend.cpu_kernels.emit.loops import Body, Loops, Points
 from compilebackend.cpu_kernels.emit.points import Point
 from compilebackend.cpu_kernels.llvm import memory
 from compilebackend.cpu_kernels.llvm.code import Code, Int, State, Value, i64
 from compilebackend.passes.ir.index import Var
 from compilebackend.passes.ir.values import Expr
 
+ROWS_AHEAD = 4  # a rectangle's short runs, far apart, defeat the processor's own prefetcher
 SHUFFLE_BITS = 128  # shuffles within parts of a register this wide are the cheapest
 
 
@@ -42,8 +43,21 @@ class Rectangle:
             places[load] = loops.frame.scratch(load, blocks.rows * blocks.columns)
             self._transpose(load, places[load])
         self.corner.sources = {v: functools.partial(self._recall, v, place) for v, place in places.items()}
-        row: Body = lambda tile, _: loops.span(tile, self.axis, *columns, [], body, cases=loops.plan.cases)
+        straight = [each for each in loops.nest.loads if blocks.transposed and self._is_straight(each)]
+
+        def row(tile: Points, _: State) -> State:
+            below = self.code.integer("add", tile[0].coords[self.across], ROWS_AHEAD)
+            for load in straight:
+                start = self.corner.at(self.across, below).place(load.buffer, load.index).pointer
+                memory.prefetch(self.code, start, blocks.columns * load.buffer.dtype.itemsize)
+            return loops.span(tile, self.axis, *columns, [], body, cases=loops.plan.cases)
+
         loops.span([self.corner], self.across, *rows, [], row)
+
+    def _is_straight(self, load: Expr) -> bool:
+        return (
+            load.index.is_affine and load.index.factor(self.axis) == 1 and bool(load.free & self.across.free)
+        )
 
     def _position(self, row: Int | None, column: Int) -> Int:
         integer = self.code.integer
@@ -78,6 +92,9 @@ class Rectangle:
 
         def inside(column: Int, row: Int) -> State:
             down = self.corner.at(self.across, row, lanes)
+            for n in range(lanes, 2 * lanes):
+                ahead = self.corner.at(self.across, row).at(self.axis, integer("add", column, n))
+                memory.prefetch(code, ahead.place(load.buffer, load.index).pointer, 1, cache=2)
             return move(down, [integer("add", column, n) for n in range(lanes)])
 
         def at_edge(column: Int, row: Int) -> State:
