@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from compilebackend.frontend import hook, packing, recovery
+from compilebackend.frontend.collector import full_collections_postponed
 from compilebackend.frontend.compilation import Compilation
 from compilebackend.frontend.current_gpu import spell_out_current_gpu
 from compilebackend.frontend.derivatives import allowing_higher_derivatives
@@ -42,7 +43,8 @@ def backend(
     dynamo.omit_profiler_marks()
     if packing.is_wanted(graph):
         return packing.packed(graph, inputs, settings, _in_its_modes)
-    return _in_its_modes(graph, inputs, settings)
+    with full_collections_postponed():
+        return _in_its_modes(graph, inputs, settings)
 
 
 def _in_its_modes(graph: GraphModule, inputs: list[Any], settings: Settings) -> Callable[..., Any]:

@@ -67,6 +67,21 @@ def test_a_layer_is_traced_once_and_fuses_as_before(gradients, device):
     assert work(ours) == work(plain)
 
 
+def test_layers_with_a_symbol_each_are_pasted_while_those_agree():
+    def run(x, *caches):
+        for cache in caches:
+            x = x + (x @ cache.T).softmax(1) @ cache
+        return x
+
+    compiled, before, x = torch.compile(run, backend="cb"), counters["pasted"], torch.randn(3, 4)
+    for lengths in ([5] * 4, [9] * 4, [6, 7, 8, 9]):
+        caches = [torch.randn(n, 4) for n in lengths]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 0)
+        torch.testing.assert_close(compiled(x, *caches), run(x, *caches))
+        assert counters["pasted"] - before == 3
+
+
 def test_symbolic_sizes():
     def layer(x, w):
         return (x @ w).tanh().reshape(x.size(0) * 2, 2).softmax(0).reshape(x.shape) + x

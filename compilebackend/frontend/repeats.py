@@ -67,8 +67,28 @@ def find_repeats(module: GraphModule) -> list[Use]:
         for is_other, nodes in itertools.groupby(window, lambda node: sorts[node] is _Sort.OTHER):  # noqa: B023
             if not is_other and (use := _use(list(nodes), sorts)):
                 kinds[use.kind].append(use)
-    repeated = (uses for uses in kinds.values() if len(uses) >= MIN_USES)
+    repeated = [uses for uses in kinds.values() if len(uses) >= MIN_USES]
+    for uses in repeated:
+        _equate_sizes(uses)
     return [dataclasses.replace(use, kind=number) for number, uses in enumerate(repeated) for use in uses]
+
+
+def _equate_sizes(uses: Sequence[Use]) -> None:
+    """Dynamo gives each layer's cache a symbol of its own, and each layer would then need its own trace.
+
+    Sizes that agree in every use get a guard that says so. If it ever fails, the next compile has none.
+    """
+
+    def sizes_of(use: Use) -> list[Any]:
+        values = (_value(each) for each in use.inputs)
+        return [n for each in values for n in (each.shape if isinstance(each, torch.Tensor) else [each])]
+
+    for first, *others in zip(*map(sizes_of, uses)):
+        if all(type(each) is torch.SymInt and each.node.expr.is_Symbol for each in (first, *others)):
+            facts = lambda size: (size.node.hint, size.node.shape_env.var_to_range[size.node.expr])
+            if all(facts(each) == facts(first) for each in others):
+                for each in others:
+                    bool(each == first)
 
 
 def _value(node: Node) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +15,11 @@ from compilebackend.passes.ir.sizes import Size
 
 
 def identity(shape: Sequence[Size]) -> tuple[Index, ...]:
+    return _identity(tuple(shape))
+
+
+@functools.lru_cache(1024)
+def _identity(shape: tuple[Size, ...]) -> tuple[Index, ...]:
     return tuple(var.index for var in axes(shape))
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 import torch
 
-from compilebackend.passes.ir.sizes import Size, hint, product
+from compilebackend.passes.ir.sizes import Size, hint
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -47,7 +48,9 @@ class Buffer:
 
     @property
     def bytes_hint(self) -> int:
-        return min(hint(self.span), hint(product(self.shape))) * self.dtype.itemsize
+        shape = [*map(hint, self.shape)]
+        span = 1 + sum((n - 1) * hint(step) for n, step in zip(shape, self.strides))
+        return 0 if 0 in shape else min(span, math.prod(shape)) * self.dtype.itemsize
 
     def __repr__(self) -> str:
         return self.name
