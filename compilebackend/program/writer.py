@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -265,7 +265,7 @@ class _Writer:
             body = _Writer(target.body, self.artifacts, addressed_storages(target.body)).body(target)
             return self._loadable(target.name, BlockLoop(body, target.outputs, target.alarms))
         if isinstance(target, Routine):
-            return self._loadable(target.name, target)
+            return self._loadable(target.name, cast(Loadable, target))  # it joins no run
         if isinstance(target, HigherOrderOperator) and target.name() in CONTROL_FLOW:
             return target.name()
         return self.literals.text(target)

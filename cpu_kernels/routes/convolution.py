@@ -151,7 +151,7 @@ def _suits_winograd(x: Array, outputs: Size, grid: Pair, taps: Pair, geometry: G
     plain = (*taps, *geometry.steps, *geometry.dilation, geometry.groups) == (3, 3, 1, 1, 1, 1, 1)
     static = all(isinstance(n, int) for n in (*numbers, *x.shape))
     fits = plain and static and x.dtype == torch.float32 and max(geometry.padding) <= 2
-    return fits and winograd.pays(numbers[0], grid, *numbers[1:3], frozen=False)
+    return fits and winograd.pays(numbers[0], grid, numbers[1], numbers[2], frozen=False)
 
 
 def _correlate(cx: Builder, x: Array, weight: Array, grid: Pair, geometry: Geometry) -> Array:

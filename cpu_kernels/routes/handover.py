@@ -29,18 +29,28 @@ def _scatters_columns(cx: Builder, x: Array, dim: int, index: Array, *_: Any) ->
     return layout is not None and dim % x.rank != x.rank - 1 and 0 not in layout[0] and _is_large(index.shape)
 
 
+def _pools_unevenly(cx: Builder, x: Array, _: Any) -> bool:
+    return any(_uneven(x.shape, cx.out.shape))
+
+
+def _spreads_a_row_unevenly(cx: Builder, grad: Array, x: Array) -> bool:
+    return x.shape[-2] == 1 and _uneven(x.shape, grad.shape)[-1]
+
+
+def _is_double(cx: Builder, x: Array) -> bool:
+    return cx.out.dtype == torch.float64
+
+
 def _is_large(shape: Sequence[Size]) -> bool:
     return sizes.hint(sizes.product(shape)) >= MIN_ELEMENTS
 
 
 SLOWER: dict[str, Callable[..., Any]] = {
-    "_adaptive_avg_pool2d.default": lambda cx, x, _: any(_uneven(x.shape, cx.out.shape)),
-    "_adaptive_avg_pool2d_backward.default": lambda cx, grad, x: (
-        x.shape[-2] == 1 and _uneven(x.shape, grad.shape)[-1]
-    ),
+    "_adaptive_avg_pool2d.default": _pools_unevenly,
+    "_adaptive_avg_pool2d_backward.default": _spreads_a_row_unevenly,
     "cumprod.default": lambda cx, x, dim, *_: dim % x.rank == x.rank - 1,  # no vector may scan a product
     "grid_sampler_3d.default": lambda *_: True,
-    "lgamma.default": lambda cx, x: cx.out.dtype == torch.float64,
+    "lgamma.default": _is_double,
     "max_unpool2d.default": lambda cx, *_: cx.out.strides[-1] != 1,
     "repeat_interleave.Tensor": lambda *_: True,  # it fills each run, where we scan twice
     "scatter.src": _scatters_columns,

@@ -9,7 +9,6 @@ the direct sum does.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -195,7 +194,7 @@ def weight_gradient(cx: Builder, grad: Array, x: Array, padding: Pair) -> Array:
     problem = Problem(outputs, channels, sizes.product(pixels.shape[2:5]), 1, outputs, channels, 1, channels)
     sums = _multiplied(cx, problem, gradients, Strided(pixels), pixels.buffer.strides[1], (outputs, channels))
     taps = _planes(cx, (outputs, channels), _to_taps, 4, lambda at, *place: sums.at([*place, *at]))
-    unusual = functools.reduce(Expr.__or__, (_is_huge(_largest(cx, each.array)) for each in images))
+    unusual = _is_huge(_largest(cx, images[0].array)) | _is_huge(_largest(cx, images[1].array))
     shape = (outputs, channels, 3, 3)
     direct = Direct("weight", tuple(padding), (shape, channels_last(shape)))
     return _unless(cx, unusual, direct, images, taps.permute([2, 3, 0, 1]).at)

@@ -89,7 +89,7 @@ class _Driver(Function):
             self.store(values + n * 8, 0, self.choose(kind.test("eq", ord("t")), *ways))
 
         self.each(0, count, 1, read)
-        for slot, word in enumerate((table, schedule, values, threads.unless(apart, 1), 0, 0)):
+        for slot, word in enumerate[Word | int]((table, schedule, values, threads.unless(apart, 1), 0, 0)):
             self.store(call, slot, word)
         python = self._c("PyEval_SaveThread")
         self.when(apart, lambda: self._on_team("units", call, threads), lambda: self.call("units", call))

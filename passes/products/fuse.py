@@ -143,7 +143,8 @@ class _Fusion:
         if not (target.tile_chain and target.tile_chain(cx, chain, hidden_columns(chain, recipes), needed)):
             if not _is_seed(self.seed, self.options, looped=True):
                 raise _Unfusable(steps[-1].origins[-1], Refusal.REGISTERS)
-            growth = LIBRARY_GROWTH if target.needs_library(Matmul.of(self.seed).dtype) else 1
+            matmul = Matmul.of(self.seed)
+            growth = LIBRARY_GROWTH if matmul and target.needs_library(matmul.dtype) else 1
             if not (lengths := block_lengths(chain, target.block_bytes * growth)):
                 raise _Unfusable(steps[-1].origins[-1], Refusal.CROSSED)
             on_host = Axis.ROW in lengths and self.seed.buffer.device.type == "cpu"  # which reads the bounds
