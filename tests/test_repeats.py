@@ -67,19 +67,39 @@ def test_a_layer_is_traced_once_and_fuses_as_before(gradients, device):
     assert work(ours) == work(plain)
 
 
-def test_layers_with_a_symbol_each_are_pasted_while_those_agree():
-    def run(x, *caches):
-        for cache in caches:
-            x = x + (x @ cache.T).softmax(1) @ cache
-        return x
+def attend(x, *caches):
+    for cache in caches:
+        x = x + (x @ cache.T).softmax(1) @ cache
+    return x
 
-    compiled, before, x = torch.compile(run, backend="cb"), counters["pasted"], torch.randn(3, 4)
+
+def assert_attends(compiled, lengths, **marks):
+    x, caches = torch.randn(3, 4), [torch.randn(n, 4) for n in lengths]
+    for cache in caches:
+        torch._dynamo.mark_dynamic(cache, 0, **marks)
+    torch.testing.assert_close(compiled(x, *caches), attend(x, *caches))
+
+
+def test_layers_with_a_symbol_each_are_pasted_while_those_agree():
+    compiled, before = torch.compile(attend, backend="cb"), counters["pasted"]
     for lengths in ([5] * 4, [9] * 4, [6, 7, 8, 9]):
-        caches = [torch.randn(n, 4) for n in lengths]
-        for cache in caches:
-            torch._dynamo.mark_dynamic(cache, 0)
-        torch.testing.assert_close(compiled(x, *caches), run(x, *caches))
+        assert_attends(compiled, lengths)
         assert counters["pasted"] - before == 3
+
+
+def test_the_guard_on_equal_sizes_comes_back_from_the_cache():
+    assert_attends(torch.compile(attend, backend="cb"), [5] * 4)
+    torch.compiler.reset()
+    compiled, before = torch.compile(attend, backend="cb"), counters.copy()
+    assert_attends(compiled, [6] * 4)
+    assert (counters - before).keys().isdisjoint(["compiles", "pasted"])
+    assert_attends(compiled, [7, 6, 5, 4])
+    torch.compiler.reset()
+    assert_attends(torch.compile(attend, backend="cb"), [4, 5, 6, 7])
+
+
+def test_sizes_are_not_equated_by_overridden_hints():
+    assert_attends(torch.compile(attend, backend="cb"), [9, 8, 7, 6], hint_override=8)
 
 
 def test_symbolic_sizes():

@@ -83,6 +83,7 @@ class GraphCache:
         key, hints = self._fingerprint.digest(), self._fingerprint.hints
         classes = {name: hint.bit_length() // HINT_BITS_PER_CLASS for name, hint in hints.items()}
         self._symbols = [n.node for n in fakes if isinstance(n, torch.SymInt) and n.node.has_hint()]
+        self._given = {each.expr for each in self._symbols}  # a later guard may replace one by another
         self._known_guards, self._input_count = len(dynamo.size_guards()), len(fakes)
         self._slots = [(key, "like", classes), (key, "exactly", hints)][: 1 + bool(hints)]
         return key
@@ -110,10 +111,9 @@ class GraphCache:
             self._context.memo.put("graph", self._slots[0], autograd_cache.with_parts(entry, executables))
 
     def _obstacle(self) -> str | None:
-        given = {each.expr for each in self._symbols}
         if reason := autograd_cache.lost_on_a_hit(self._input_count):
             return reason
-        if not all(guard.free_symbols <= given for guard in dynamo.size_guards()[self._known_guards :]):
+        if not all(guard.free_symbols <= self._given for guard in dynamo.size_guards()[self._known_guards :]):
             return "it has a guard that its inputs do not express"
         if environment.flags(self._context.settings) != self._flags:
             return "torch's flags changed between the forward and the backward"

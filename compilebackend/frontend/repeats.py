@@ -83,8 +83,13 @@ def _equate_sizes(uses: Sequence[Use]) -> None:
         values = (_value(each) for each in use.inputs)
         return [n for each in values for n in (each.shape if isinstance(each, torch.Tensor) else [each])]
 
+    def is_plain_symbol(size: Any) -> bool:
+        """An overridden hint is not the real size, so a guard on it might fail at once."""
+        is_symbol = type(size) is torch.SymInt and size.node.expr.is_Symbol
+        return is_symbol and size.node.expr not in size.node.shape_env.var_to_hint_override
+
     for first, *others in zip(*map(sizes_of, uses)):
-        if all(type(each) is torch.SymInt and each.node.expr.is_Symbol for each in (first, *others)):
+        if all(map(is_plain_symbol, (first, *others))):
             facts = lambda size: (size.node.hint, size.node.shape_env.var_to_range[size.node.expr])
             if all(facts(each) == facts(first) for each in others):
                 for each in others:

@@ -16,6 +16,7 @@ import torch
 
 from compilebackend.cpu_kernels.products.problem import Batch, Problem
 from compilebackend.cpu_kernels.routes.matmul import dense, run, tile
+from compilebackend.passes.freezing.arrange import peaks_of
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array, identity
 from compilebackend.passes.ir.index import Index, as_index, axes
@@ -28,7 +29,8 @@ from compilebackend.passes.lowering.ops.linear import channels_last
 from compilebackend.torch_private.per_call import empty_cpu
 
 LARGEST = 2.0**48  # beyond it, terms that ought to cancel might overflow
-TAP_SPREAD = 256  # a tap this much weaker than another, as a masked one is, would let its pixels leak
+TAP_SPREAD = 64  # a tap this much weaker than another, as a masked one is, would let its pixels leak
+MIN_SIDE = 4  # a narrower plane is mostly padding, whose terms cost the direct sum no digits
 PLANE_GAP = 16  # elements: keeps the 16 planes in different cache sets
 MAX_BYTES = 14 << 20  # of the transformed image and sums, which have to stay in the last cache
 # Costs are in multiply-adds of one element.
@@ -46,7 +48,7 @@ def pays(batch: int, plane: Sequence[int], channels: int, outputs: int, frozen: 
     moved, weights = 16 * tiles * (channels + outputs), channels * outputs
     direct = 9 * weights * max(batch * plane[0] * plane[1], FETCH_COST)
     cost = 16 * weights * (max(tiles, FETCH_COST) + WEIGHT_COST * (not frozen)) + TRANSFORM_COST * moved
-    return 4 * moved <= MAX_BYTES and 1.2 * cost < direct
+    return min(plane) >= MIN_SIDE and 4 * moved <= MAX_BYTES and 1.2 * cost < direct
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -136,6 +138,16 @@ def _is_huge(largest: Array) -> Expr:
     return ~(largest.at([0] * 4) < LARGEST)
 
 
+def _has_odd_taps(cx: Builder, peaks: Array) -> Expr:
+    """Whether some channel has a huge or a masked tap. `peaks` is (channel, y, x)."""
+    (weakest,), (strongest,) = (cx.reduce(op, peaks.shape, (1, 2), peaks.at) for op in ("min", "max"))
+
+    def odd(at: list[Index]) -> Expr:
+        return ~(strongest.at(at) < LARGEST) | (weakest.at(at) * TAP_SPREAD < strongest.at(at))
+
+    return cx.reduce("max", weakest.shape, range(3), odd)[0].at([0] * 3)
+
+
 def _unless(
     cx: Builder, unusual: Expr, direct: Direct, operands: Sequence[Strided], element: Callable[..., Expr]
 ) -> Array:
@@ -164,14 +176,15 @@ def convolve(
     problem = Problem(sizes.product(tiles), outputs, channels, channels, 1, 0, 0, outputs)
     if panels:
         b, step, problem = dense(cx, panels), sizes.product(panels.shape[1:]), problem.on_panels(tile())
+        unusual |= _has_odd_taps(cx, peaks_of(cx, weight))
     else:
         w = readable(cx, weight, sizes.dense_strides(weight.shape, (1, 2, 3, 0))).array
         tap = lambda at, *place: w.at([at[1], at[0], *(2 - n if transposed else n for n in place)])
         b = Strided(planes := _planes(cx, (w.shape[1], w.shape[0]), _of_taps, 3, tap))
         step, steps = planes.buffer.strides[1], (1, channels) if transposed else (outputs, 1)
-        problem, by_tap = problem._replace(b_channel=steps[0], b_column=steps[1]), _largest(cx, w, (0, 1))
-        (weakest,), strongest = cx.reduce("min", by_tap.shape, (2, 3), by_tap.at), _largest(cx, by_tap)
-        unusual |= _is_huge(strongest) | (weakest.at([0] * 4) * TAP_SPREAD < strongest.at([0] * 4))
+        problem = problem._replace(b_channel=steps[0], b_column=steps[1])
+        for dim in (0, 1):
+            unusual |= _has_odd_taps(cx, _largest(cx, w, [dim]).reshape([w.shape[1 - dim], 3, 3]))
     sums = _multiplied(cx, problem, pixels, b, step, (*tiles, outputs))
 
     def combined(position: Index, term: Callable[[Any], Expr]) -> Expr:

@@ -39,22 +39,27 @@ def unpack(cx: Builder, packed: Array, shape: Sequence[int]) -> Array:
     panels, blocks, taps, channels, width = packed.shape
     rows = packed.permute([0, 4, 1, 3, 2]).reshape([panels * width, blocks * channels * taps])
     weight = cx.copy(rows.narrow(0, 0, shape[0]).reshape(shape))
-    cx.graph.packed[weight] = packed
+    cx.graph.packed[weight] = (packed,)
     return weight
 
 
-define("beside(Tensor weight, Tensor transformed) -> Tensor", lambda weight, _: weight.clone())
+define("beside(Tensor weight, Tensor transformed, Tensor peaks) -> Tensor", lambda weight, *_: weight.clone())
 
 
 @lowers("cb::beside")
-def beside(cx: Builder, weight: Array, transformed: Array) -> Array:
+def beside(cx: Builder, weight: Array, transformed: Array, peaks: Array) -> Array:
     """The weight, for a route that reads it in another form too."""
-    cx.graph.packed[weight := cx.copy(weight)] = transformed
+    cx.graph.packed[weight := cx.copy(weight)] = transformed, peaks
     return weight
 
 
 def panels_of(cx: Builder, weight: Array) -> Array | None:
-    return cx.graph.packed.get(weight)
+    return cx.graph.packed.get(weight, (None,))[0]
+
+
+def peaks_of(cx: Builder, weight: Array) -> Array:
+    """Of a weight in Winograd's form: each tap's largest magnitude, for each output and then each channel."""
+    return cx.graph.packed[weight][1]
 
 
 def arrange_weights(graph: Graph, known: Container[Node], panels: Callable[[Layer], Panels | None]) -> None:
@@ -109,7 +114,9 @@ def _transform(layer: Layer, panels: Panels) -> None:
     order = call(aten.permute.default, blocks, [3, 0, 2, 1])
     packed = call(aten.clone.default, order, memory_format=torch.contiguous_format)
     packed.meta["scaled"] = True  # sound only if it stays finite
-    layer.set(call(torch.ops.cb.beside.default, layer.operand, packed), layer.bias)
+    magnitudes = call(aten.abs.default, layer.operand)
+    peaks = call(aten.cat.default, [call(aten.amax.default, magnitudes, [dim]) for dim in (1, 0)])
+    layer.set(call(torch.ops.cb.beside.default, layer.operand, packed, peaks), layer.bias)
 
 
 def _pad(layer: Layer) -> None:

@@ -167,7 +167,8 @@ class Graph(Generic[Work]):
     opaque: set[Buffer]  # tensors that kernels cannot read: complex, sparse and the like
     expendable: set[Buffer] = dataclasses.field(default_factory=set)  # inputs that the caller lets go of
     eager_strides: dict[Buffer, tuple[Size, ...]] = dataclasses.field(default_factory=dict)
-    packed: dict[Array, Array] = dataclasses.field(default_factory=dict)  # frozen weights, as panels
+    # Frozen weights, as panels and what else was computed of them.
+    packed: dict[Array, tuple[Array, ...]] = dataclasses.field(default_factory=dict)
     sources: dict[Any, Any] = dataclasses.field(default_factory=dict)  # what each FX node was lowered to
     replaced: dict[Buffer, Buffer] = dataclasses.field(default_factory=dict)  # by the passes so far
 

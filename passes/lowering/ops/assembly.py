@@ -143,7 +143,7 @@ def slice_scatter(
     excess = piece.shape[dim] - sizes.ceil_div(sizes.maximum(stop - first, 0), step)
     require(x is None or not isinstance(excess, int) or excess == 0, _MISFIT)
     fits = in_range(ZERO + excess, 1)
-    return _with_slice(cx, x, piece, dim, first, step, lambda value: values.check(value, fits, Fault.INDEX))
+    return _with_slice(cx, x, piece, dim, first, step, lambda value: values.check(value, fits, Fault.SIZE))
 
 
 @lowers("select_scatter")

@@ -84,15 +84,18 @@ def test_winograd_is_as_exact_as_eager_and_keeps_its_infinities(op, padding):
         torch.testing.assert_close(*both, equal_nan=True, atol=1e-3, rtol=1e-4)
 
 
-def test_a_masked_tap_lets_nothing_through():
-    x, w = randn(4, 40, 16, 16), randn(40, 40, 3, 3)
-    w[:, :, 2] = 0
-    compiled = torch.compile(lambda x: torch.conv2d(x, w, padding=1), backend="cb")
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize(("outputs", "channels"), [(40, 40), (1, 40), (40, 1)])
+@torch.no_grad()
+def test_a_masked_tap_lets_nothing_through(outputs, channels, freeze):
+    x, layer = randn(4, 40, 16, 16), torch.nn.Conv2d(40, 40, 3, padding=1)
+    layer.weight[:outputs, :channels, 2] = 0
+    compiled = torch.compile(layer, backend="cb", options={"freeze": freeze})
     with pipeline.observing() as seen:
         before = compiled(x)
     assert "cb_winograd" in [call.target.name for call in calls(seen)]
-    x[:, :, 7:] *= 1e6
-    assert torch.equal(compiled(x)[:, :, :7], before[:, :, :7])
+    x[:, :channels, 7:] *= 1e6
+    assert torch.equal(compiled(x)[:, :outputs, :7], before[:, :outputs, :7])
 
 
 def test_the_tiles_of_avx512(monkeypatch):

@@ -89,19 +89,19 @@ def test_what_tracing_accepts_and_eager_refuses(name):
 
 
 @pytest.mark.parametrize(
-    ("fn", "bad"),
+    ("fn", "bad", "message"),
     [
-        (lambda x, n: x.select_scatter(x[0] + 1, 0, n), -5),
-        (lambda x, n: x.slice_scatter(x[:2] + 1, 0, 0, n), 3),
-        (lambda x, n: x.int().clamp(min=n), 2**40),
-        (lambda x, n: x.to(torch.int8).masked_fill(x > 0, n), 300),
+        (lambda x, n: x.select_scatter(x[0] + 1, 0, n), -5, "out of range"),
+        (lambda x, n: x.slice_scatter(x[:2] + 1, 0, 0, n), 3, "size equal to the slice"),
+        (lambda x, n: x.int().clamp(min=n), 2**40, "overflow"),
+        (lambda x, n: x.to(torch.int8).masked_fill(x > 0, n), 300, "overflow"),
     ],
     ids=["select", "slice", "clamp", "fill"],
 )
-def test_a_symbolic_number_is_checked_on_each_call(fn, bad):
+def test_a_symbolic_number_is_checked_on_each_call(fn, bad, message):
     compiled, x = torch.compile(fn, backend="cb", dynamic=True), numbers(4, 3)
     with pipeline.observing() as seen:
         torch.testing.assert_close(compiled(x, 2), fn(x, 2))
     assert seen[0].kernels and not seen[0].fallbacks
-    with pytest.raises((IndexError, RuntimeError)):
+    with pytest.raises((IndexError, RuntimeError), match=message):
         compiled(x, bad)
