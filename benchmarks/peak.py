@@ -35,9 +35,9 @@ def peak_loop() -> tuple[Callable[[], object], int]:
     total = functools.reduce(functools.partial(code.op, "fadd"), sums)
     code.write(f"ret {code.call(f'llvm.vector.reduce.fmax.v{lanes}f32', 'float', 1, total)}")
     code.end_function("float @loop(float %x)")
-    (address,) = link(object_code(code.text(), host), ["loop"], {})
-    loop = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)(address)
-    return lambda: loop(0.5), 2 * lanes * CHAINS * TRIPS
+    linked = link(object_code(code.text(), host), ["loop"], {})
+    signature = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+    return lambda: signature(linked.addresses[0])(0.5), 2 * lanes * CHAINS * TRIPS
 
 
 def best_seconds(functions: Sequence[Callable[[], object]], seconds: float) -> list[float]:

@@ -7,6 +7,7 @@ import ctypes
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping
@@ -149,7 +150,15 @@ def object_code(source: str, host: Host) -> bytes:
         ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
 
 
-_libraries: list[Any] = []  # their code is unmapped when they are collected
+@dataclasses.dataclass(frozen=True, eq=False)
+class Linked:
+    """Its code is unmapped when it is collected, since a process may have only so many mappings."""
+
+    addresses: list[int]
+    library: Any
+
+
+_library_numbers = itertools.count()
 _link_lock = threading.Lock()
 
 
@@ -160,8 +169,8 @@ def _linker() -> Any:
     return llvm().create_lljit_compiler(use_jit_link=True)
 
 
-def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> list[int]:
-    """Maps object code for the life of the process, and gives the addresses of `exports`.
+def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> Linked:
+    """Maps object code, and gives the addresses of `exports`.
 
     Symbols outside `imports` come from the process. One that is missing is an error here, not a crash later.
     """
@@ -173,9 +182,7 @@ def link(code: bytes, exports: Iterable[str], imports: Mapping[str, int]) -> lis
         builder.export_symbol(name)
     with _link_lock:
         try:
-            library = builder.link(_linker(), f"cb{len(_libraries)}")
+            library = builder.link(_linker(), f"cb{next(_library_numbers)}")
         except RuntimeError as error:
-            _libraries.append(None)  # the name is taken
             raise CompilerError(f"a generated kernel cannot be linked: {error}") from None
-        _libraries.append(library)
-    return [library[name] for name in names]
+    return Linked([library[name] for name in names], library)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from compilebackend.cpu_kernels.build import build_as_given
+from compilebackend.cpu_kernels.llvm.host import Linked
 from compilebackend.cpu_kernels.products import epilogue, prologue
 from compilebackend.cpu_kernels.products.problem import (
     Callee,
@@ -137,19 +138,20 @@ class Product(Absorbing):
         return Launch(artifact, (*own, *map(argument, self.slots)), self)
 
     def planner(self) -> Callable[..., Sequence[int]]:
-        return functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, self._callees()))
+        linked = [runs.linked(each.code, False) for each in self.code[1:]]  # they live as long as the planner
+        return functools.lru_cache(MAX_PLANS)(functools.partial(self._plan, linked))
 
-    def _callees(self) -> list[Callee]:
-        callees, first, code = [], 0, iter(self.code[1:])
+    def _callees(self, linked: Sequence[Linked]) -> list[Callee]:
+        callees, first, code = [], 0, iter(linked)
         for each in (self.prologue, self.epilogue):
             slots, spare = each.slots if each else (), len(self.slots)
             places = tuple(first + slots.index(p) if p in slots else spare for p in prologue.PLACES)
-            callees.append(Callee(runs.entry_points(next(code).code, False)[0] if each else 0, first, places))
+            callees.append(Callee(next(code).addresses[0] if each else 0, first, places))
             first += len(slots)
         return callees
 
-    def _plan(self, callees: Sequence[Callee], threads: int, *numbers: int) -> Sequence[int]:
-        known = dict(zip(self.sizes, numbers))
+    def _plan(self, linked: Sequence[Linked], threads: int, *numbers: int) -> Sequence[int]:
+        known, callees = dict(zip(self.sizes, numbers)), self._callees(linked)
         problem = mapped(self.problem, lambda size: known.get(size, size))
         blocks = blocking(problem, self.tile, self.dtype.itemsize, threads)
         return words(Table(problem, blocks, callees[0], callees[1], len(self.slots)))

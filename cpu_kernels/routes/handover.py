@@ -5,6 +5,7 @@ Each test takes the operator's arguments. Small tensors stay with our kernels, w
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from compilebackend.passes.lowering.builder import Builder
 from compilebackend.passes.lowering.registry import LibraryWork, Lowering, Unsupported
 
 MIN_ELEMENTS = 1 << 16  # of the first operand or the result
+LONG_ROW = 16
 
 
 def _uneven(large: Sequence[Size], small: Sequence[Size]) -> list[bool]:
@@ -41,6 +43,10 @@ def _is_double(cx: Builder, x: Array) -> bool:
     return cx.out.dtype == torch.float64
 
 
+def _has_cheap_long_rows(cx: Builder, x: Array, order: Any) -> bool:
+    return order in (1, 2, math.inf) and sizes.hint(x.shape[1]) >= LONG_ROW
+
+
 def _is_large(shape: Sequence[Size]) -> bool:
     return sizes.hint(sizes.product(shape)) >= MIN_ELEMENTS
 
@@ -52,6 +58,8 @@ SLOWER: dict[str, Callable[..., Any]] = {
     "grid_sampler_3d.default": lambda *_: True,
     "lgamma.default": _is_double,
     "max_unpool2d.default": lambda cx, *_: cx.out.strides[-1] != 1,
+    "nonzero_static.default": lambda *_: True,
+    "_pdist_forward.default": _has_cheap_long_rows,
     "repeat_interleave.Tensor": lambda *_: True,  # it fills each run, where we scan twice
     "scatter.src": _scatters_columns,
     "scatter_add.default": _scatters_columns,

@@ -227,8 +227,10 @@ def _definition() -> _MethodDef:
     imports["data_ptr_name"] = id(_DATA_PTR)
     memo = context.current().memo
     code = memo.remembered("kernel", (host_key(), source), lambda: object_code(source, this_host()))
-    (address,) = link(code, ["run"], imports)
-    return _MethodDef(b"run_kernels", address, METH_FASTCALL, None)
+    linked = link(code, ["run"], imports)
+    definition = _MethodDef(b"run_kernels", linked.addresses[0], METH_FASTCALL, None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((definition, linked)))  # built-in functions point to them
+    return definition
 
 
 def native(table: bytes) -> Callable[[tuple[Any, ...], int, bytes], int]:

@@ -9,12 +9,13 @@ import functools
 import itertools
 import operator
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from compilebackend.cpu_kernels.llvm.host import LIBM_PREFIX, link
+from compilebackend.cpu_kernels.llvm.host import LIBM_PREFIX, Linked, link
 from compilebackend.cpu_kernels.llvm.memory import OUT_OF_MEMORY
 from compilebackend.cpu_kernels.runtime import driver
 from compilebackend.passes.diagnostics import CompilerError
@@ -97,7 +98,10 @@ class Run:
 
 
 class LoadedRun:
-    """Its tables for the driver. A record is 0, the place of its plans, and its `Numbers`."""
+    """Its tables for the driver, whose code lives as long as it does.
+
+    A record is 0, the place of its plans, and its `Numbers`.
+    """
 
     def __init__(self, run: Run) -> None:
         self.run, self.positions = run, {size: at for at, size in enumerate(run.sizes)}
@@ -105,6 +109,7 @@ class LoadedRun:
         self.planners = [(each.planner(), [self.positions[size] for size in each.sizes]) for each in planned]
         shaping = {at for _, positions in self.planners for at in positions}
         self.shape: Callable[[Numbers], Any] = operator.itemgetter(*shaping) if shaping else len
+        self.linked = [linked(each.artifact.code, each.artifact.threaded) for each in run.launches]
         self.native = self._native(range(len(run.launches)), run.kinds, {})
 
     def arena_bytes(self, units: Sequence[Sequence[Numbers]]) -> int:
@@ -146,7 +151,8 @@ class LoadedRun:
         table, plans = [len(kinds), most, len(chosen), *kinds.encode()], [0, *itertools.accumulate(lengths)]
         for at in chosen:
             artifact, arguments, planned = launches[at]
-            table += [*entry_points(artifact.code, artifact.threaded), len(arguments) + bool(planned)]
+            kernel, shares, *_ = *self.linked[at].addresses, 0
+            table += [kernel, shares, len(arguments) + bool(planned)]
             table += [driver.SCHEDULE, plans[at], 1] * bool(planned)
             for (value, size), start in zip(
                 arguments, itertools.chain(artifact.offsets, itertools.repeat(0))
@@ -162,15 +168,17 @@ def error(status: int) -> Exception:
     return (IndexOutOfRange if status == Fault.INDEX else RuntimeError)(Fault(status).message)
 
 
-@functools.cache
-def entry_points(code: bytes, threaded: bool) -> tuple[int, int]:
-    """The addresses of its `kernel` and its `shares`, or 0 for the latter."""
+_in_use: weakref.WeakValueDictionary[tuple[bytes, bool], Linked] = weakref.WeakValueDictionary()
+
+
+def linked(code: bytes, threaded: bool) -> Linked:
+    """With the address of its `kernel`, and that of its `shares` if threads can share it."""
+    if known := _in_use.get((code, threaded)):
+        return known
     names = {name.decode() for name in re.findall(re.escape(LIBM_PREFIX).encode() + rb"(\w+)", code)}
     try:
         imports = {LIBM_PREFIX + name: driver.address_in(ctypes.CDLL(None), name) for name in names}
     except AttributeError as error:
         raise CompilerError(f"the C library lacks a function that a kernel calls: {error}") from None
-    if threaded and driver.openmp():
-        kernel, shares = link(code, ["kernel", "shares"], imports)
-        return kernel, shares
-    return link(code, ["kernel"], imports)[0], 0
+    exports = ["kernel", "shares"] if threaded and driver.openmp() else ["kernel"]
+    return _in_use.setdefault((code, threaded), link(code, exports, imports))

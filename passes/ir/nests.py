@@ -29,7 +29,8 @@ class Origin(NamedTuple):
 class Store:
     """Writes `value` at each outer point or, if `inner` is set, at each outer and inner point.
 
-    `mode` is "set", or an operation that combines with what is there: "add", "max" or "min". The mode
+    `mode` is "set", or an operation that combines with what is there: "add", "mul", "max" or "min".
+    The mode
     "partial" is a sum over the *outer* axes: see `Nest.parts`.
     """
 

@@ -31,6 +31,8 @@ class Fault(enum.IntEnum):
     COUNT = 8
     SIZE = 16
     OVERFLOW = 32
+    RANGE = 64
+    PIVOT = 128
 
     @property
     def message(self) -> str:
@@ -41,6 +43,8 @@ class Fault(enum.IntEnum):
             Fault.COUNT: "a tensor of counts or offsets does not fit the number of elements",
             Fault.SIZE: "expected src to have a size equal to the slice of self",
             Fault.OVERFLOW: "value cannot be converted to the tensor's dtype without overflow",
+            Fault.RANGE: "the range of a histogram is not finite",
+            Fault.PIVOT: "pivots passed to lu_unpack must be between 1 and LU.size(-2) inclusive",
         }[self]
 
 

@@ -16,11 +16,13 @@ from compilebackend.passes.ir.values import TRUE, Expr, Fault, where
 from compilebackend.passes.lowering.builder import Body, Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.indexing import checked, gathered
-from compilebackend.passes.lowering.ops.scatters import accumulator, scatter_add, scatter_into
+from compilebackend.passes.lowering.ops.reductions import power_sum
+from compilebackend.passes.lowering.ops.scatters import accumulator, index_put, scatter_add, scatter_into
 from compilebackend.passes.lowering.ops.searching import run_numbers
 from compilebackend.passes.lowering.registry import Unsupported, lowers, require
 
 SUM, MEAN, MAX = range(3)  # ATen's numbers for a bag's `mode`
+RENORM_SLACK = 1e-7  # as in eager
 FEW_ROWS = 4  # table rows per index, from which three passes over the indices beat two over the table
 
 
@@ -36,6 +38,27 @@ def _is_used(cx: Builder, row: Expr, padding: Size) -> Expr:
 @lowers("embedding")
 def embedding(cx: Builder, table: Array, index: Array, *_: Any) -> Array:
     return cx.result(lambda at: _entry(table, index.at(at[:-1]), at[-1]))
+
+
+@lowers("embedding_renorm.default")
+def embedding_renorm(cx: Builder, table: Array, index: Array, limit: Any, order: Any) -> Array:
+    """A row that is named twice gets the same values twice."""
+    require(isinstance(order, (int, float)) and 0 < order < math.inf, "a norm that is no sum of powers")
+    require(table.rank == 2 and table.dtype in (torch.float32, torch.float64), "not a matrix of wide floats")
+    require(index.dtype in (torch.int32, torch.int64), "positions that are no indices")
+
+    def entry(at: list[Index]) -> Expr:
+        coord, ok = checked(index.at(at[:-1]), table.shape[0], True)
+        return gathered(table, [coord, at[-1]], ok)
+
+    rows = cx.compute([*index.shape, table.shape[1]], table.dtype, entry)
+    sums, limit = power_sum(cx, rows, order, [-1]), cx.value(limit, torch.float64)
+
+    def scaled(at: list[Index]) -> Expr:
+        norm = f.power(sums.at(at), values.const(1 / order, table.dtype)).to(torch.float64)
+        return rows.at(at) * where(norm > limit, limit / (norm + RENORM_SLACK), 1).to(table.dtype)
+
+    return index_put(cx, table, [index], cx.compute(rows.shape, table.dtype, scaled), False)
 
 
 def _added_to_rows(cx: Builder, index: Array, padding: Size, term: Body) -> Array:

@@ -106,10 +106,10 @@ def divide(a: Expr, b: Expr, rounding: str | None = None) -> Expr:
     return floor_divide(a, b) if rounding == "floor" else a / b
 
 
-def _product(x: Expr, count: int) -> Expr:
+def whole_power(x: Expr, count: int) -> Expr:
     if count < 2:
         return x if count else const(1, x.dtype)
-    half = _product(x, count // 2)
+    half = whole_power(x, count // 2)
     return half * half * x if count % 2 else half * half
 
 
@@ -117,9 +117,9 @@ def power(x: Expr, y: Expr) -> Expr:
     exponent = y.number
     if not is_float(x):
         require(x.dtype != torch.bool, "a power of booleans")
-        return _product(x, exponent) if exponent is not None and exponent >= 0 else _integer_power(x, y)
+        return whole_power(x, exponent) if exponent is not None and exponent >= 0 else _integer_power(x, y)
     if exponent in range(-2, MAX_EXPANDED_POWER + 1):
-        return _product(x, int(exponent)) if exponent >= 0 else 1 / _product(x, -int(exponent))
+        return whole_power(x, int(exponent)) if exponent >= 0 else 1 / whole_power(x, -int(exponent))
     if exponent in (0.5, -0.5):
         return apply("sqrt" if exponent > 0 else "rsqrt", x)
     return apply("exp2", y) if x.number == 2 else apply("pow", x, y)

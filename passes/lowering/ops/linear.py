@@ -104,6 +104,24 @@ def addmm(cx: Builder, addend: Array, a: Array, b: Array, beta: Any, alpha: Any)
     return with_addend(cx, matmul(cx, a, b), addend, beta, alpha)
 
 
+@lowers("addbmm.default")
+def addbmm(cx: Builder, addend: Array, a: Array, b: Array, *factors: Any) -> Array:
+    depth = a.shape[0] * a.shape[2]
+    a, b = a.permute([1, 0, 2]).reshape([a.shape[1], depth]), b.reshape([depth, b.shape[2]])
+    return addmm(cx, addend, a, b, *factors)
+
+
+@lowers("_trilinear.default")
+def bilinear(cx: Builder, x: Array, weight: Array, y: Array, *dims: Any) -> Array:
+    require([*map(list, dims[:4])] == [[1, 3], [0], [1, 2], [2, 3]], "not the forward of a bilinear layer")
+    outputs, left, right = weight.shape
+    fits = (x.shape, x.dtype) == ((y.shape[0], left), y.dtype) and y.shape[1] == right
+    require(fits, "operands that broadcast")
+    shape = [x.shape[0], outputs, left]
+    halves = matmul(cx, y, weight.reshape([outputs * left, right]).permute([1, 0])).reshape(shape)
+    return cx.sum(shape, [2], lambda at: halves.at(at) * x.at([at[0], at[2]]))
+
+
 @lowers("dot vdot")
 def dot(cx: Builder, a: Array, b: Array) -> Array:
     return cx.sum(a.shape, [0], lambda at: a.at(at) * b.at(at))

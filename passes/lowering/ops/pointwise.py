@@ -21,6 +21,8 @@ from compilebackend.passes.lowering.registry import BY_NAME, Lowering, lowers, r
 
 Formula = Callable[..., Expr]
 
+MAX_POLYGAMMA = 20
+
 
 def _whole(name: str) -> Formula:
     return lambda x: apply(name, x) if f.is_float(x) else x
@@ -272,8 +274,26 @@ def logit_backward(cx: Builder, grad: Array, x: Array, eps: float | None) -> Arr
 
 @lowers("polygamma")
 def polygamma(cx: Builder, order: int, x: Array) -> Array:
-    require(order in (0, 1), "an order above 1")
-    return elementwise(cx, special.trigamma if order else special.digamma, cx.out.dtype, False, [x])
+    dtype = cx.out.dtype
+    if order in (0, 1):
+        return elementwise(cx, special.trigamma if order else special.digamma, dtype, False, [x])
+    require(order in range(MAX_POLYGAMMA + 1), "an order whose powers may overflow")
+    require(dtype.itemsize >= 4, "a factorial that eager rounds to half precision")
+    inner = torch.float64 if cx.device.type == "cpu" else dtype  # as in eager
+    return elementwise(cx, lambda x: special.polygamma(order, x.to(inner), dtype), dtype, False, [x])
+
+
+@lowers("special_zeta")
+def zeta(cx: Builder, *args: Any) -> Array:
+    require(
+        cx.out.dtype == torch.float32 and cx.device.type == "cpu", "powers that lack the digits of float64"
+    )
+
+    def formula(s: Expr, q: Expr) -> Expr:
+        s = f.minimum(s, torch.finfo(s.dtype).max).to(torch.float64)
+        return special.zeta(s, q.to(s.dtype), torch.float32, lambda base: f.exp(-s * f.log(base)))
+
+    return elementwise(cx, formula, torch.float32, False, args)
 
 
 @lowers("nextafter")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compilebackend.passes.ir import sizes, values
-from compilebackend.passes.ir.arrays import Array
+from compilebackend.passes.ir.arrays import Array, replaced
 from compilebackend.passes.ir.index import ZERO, Index, flatten
 from compilebackend.passes.ir.reducers import softmax_shift
 from compilebackend.passes.ir.sizes import Size
@@ -178,6 +178,32 @@ def cumulative(cx: Builder, x: Array, dim: int, *_: Any) -> Array:
     require(cx.out.dtype != torch.bool, "a scan of booleans")
     reducer = name_of(cx.op).removeprefix("cum")
     return cx.scan(reducer, x.shape, wrap(dim, x.rank), cx.out.dtype, _elements(cx, x))
+
+
+def _running_logaddexp(cx: Builder, x: Array, dim: int) -> Array:
+    """Scans the sums of pairs, and then fills in the elements between them."""
+    if (length := sizes.hint(x.shape[dim])) < 2:
+        return x
+    member = lambda at, n: x.at(replaced(at, dim, 2 * at[dim] + n))
+    pair = lambda at: f.logaddexp(member(at, 0), member(at, 1))
+    pairs = cx.compute(replaced(x.shape, dim, length // 2), values.compute_dtype(x.dtype), pair)
+    sums = _running_logaddexp(cx, pairs, dim)
+
+    def element(at: list[Index]) -> Expr:
+        later = values.nonneg(at[dim] - 1)
+        before = sums.at(replaced(at, dim, (at[dim] - 1) // 2), later)
+        is_odd = values.index_value(at[dim] % 2).eq(1)
+        return where(is_odd, before, where(later, f.logaddexp(before, x.at(at)), x.at(at)))
+
+    return cx.compute(x.shape, pairs.dtype, element)
+
+
+@lowers("logcumsumexp.default _logcumsumexp.default")
+def logcumsumexp(cx: Builder, x: Array, dim: int) -> Array:
+    _require_floats(x)
+    x = x if x.rank else x.reshape([1])
+    require(isinstance(x.shape[dim], int), "a symbolic length")
+    return cx.compute(x.shape, x.dtype, _running_logaddexp(cx, x, wrap(dim, x.rank)).at)
 
 
 @lowers("cummax.default cummin.default")

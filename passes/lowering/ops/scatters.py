@@ -22,13 +22,13 @@ from compilebackend.passes.lowering.registry import lowers, require
 
 _ATOMIC_INTEGERS = (torch.int32, torch.int64)
 _ATOMIC_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)  # these can only add
-_MODES = {"sum": "add", "mean": "add", "amax": "max", "amin": "min"}
+_MODES = {"sum": "add", "mean": "add", "amax": "max", "amin": "min", "prod": "mul"}
 
 
 def scatter_into(cx: Builder, into: Array, shape: Sequence[Size], mode: str, body: Body) -> Array:
     """At each position of `shape`, `body` gives coordinates in `into`, a value and a mask."""
     if cx.device.type != "cpu":  # on a CPU, writes that may collide keep their order
-        in_any_order = mode != "set" and into.dtype in _ATOMIC_INTEGERS
+        in_any_order = mode not in ("set", "mul") and into.dtype in _ATOMIC_INTEGERS
         racing = not in_any_order and torch.are_deterministic_algorithms_enabled()
         require(not racing, "deterministic mode rules out racing writes")
         atomic = in_any_order or (mode == "add" and into.dtype in _ATOMIC_FLOATS)
@@ -143,8 +143,9 @@ def _along(
 
 @lowers("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def scatter(cx: Builder, x: Array, dim: int, index: Array, source: Any, reduce: str = "set") -> Array:
-    require(reduce != "multiply", "a scatter that multiplies")
-    return _along(cx, x, dim, index, reduce, lambda at: _element(cx, source, x.dtype, at))
+    mode = "mul" if reduce == "multiply" else reduce
+    require(mode != "mul" or x.dtype.itemsize >= 4, "a scatter that multiplies narrow numbers")
+    return _along(cx, x, dim, index, mode, lambda at: _element(cx, source, x.dtype, at))
 
 
 @lowers("scatter_add.default")
@@ -158,8 +159,8 @@ def scatter_reduce(
 ) -> Array:
     require(reduce in _MODES, f"a scatter that takes the {reduce}")
     mode = _MODES[reduce]
-    if not include_self:  # any of the new values can stand in for the old one, except in a sum
-        x = scatter(cx, x, dim, index, 0 if mode == "add" else source)
+    if not include_self:  # any of the new values can stand in for the old one, in an extreme
+        x = scatter(cx, x, dim, index, {"add": 0, "mul": 1}.get(mode, source))
     result = scatter(cx, x, dim, index, source, mode)
     if reduce != "mean":
         return result
@@ -207,7 +208,7 @@ def max_unpool(cx: Builder, x: Array, index: Array, area: Sequence[Size], *_: An
     return scatter(cx, zeros, -1, index.reshape(flat), x.reshape(flat))
 
 
-def _ranks(cx: Builder, mask: Array, shape: Sequence[Size]) -> Callable[[list[Index]], Expr]:
+def ranks(cx: Builder, mask: Array, shape: Sequence[Size]) -> Callable[[list[Index]], Expr]:
     """For a chosen element, how many were chosen before it."""
     flat = mask.expand(shape).reshape([sizes.product(shape)])
     counts = cx.scan("sum", flat.shape, 0, torch.int64, flat.at)
@@ -216,7 +217,7 @@ def _ranks(cx: Builder, mask: Array, shape: Sequence[Size]) -> Callable[[list[In
 
 @lowers("masked_scatter.default")
 def masked_scatter(cx: Builder, x: Array, mask: Array, source: Array) -> Array:
-    rank, source = _ranks(cx, mask, cx.out.shape), source.reshape([source.numel])
+    rank, source = ranks(cx, mask, cx.out.shape), source.reshape([source.numel])
 
     def element(at: list[Index]) -> Expr:
         position, ok = checked(rank(at), source.numel, skip=~mask.at(at), fault=Fault.COUNT)
@@ -227,7 +228,7 @@ def masked_scatter(cx: Builder, x: Array, mask: Array, source: Array) -> Array:
 
 @lowers("masked_scatter_backward")
 def masked_scatter_backward(cx: Builder, grad: Array, mask: Array, shape: Any) -> Array:
-    rank, count = _ranks(cx, mask, grad.shape), sizes.product(cx.out.shape)
+    rank, count = ranks(cx, mask, grad.shape), sizes.product(cx.out.shape)
 
     def write(at: list[Index]) -> tuple:
         position, ok = checked(rank(at), count, skip=~mask.at(at))

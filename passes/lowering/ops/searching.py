@@ -9,14 +9,14 @@ import torch
 
 from compilebackend.passes.ir import sizes, values
 from compilebackend.passes.ir.arrays import Array
-from compilebackend.passes.ir.index import Index
+from compilebackend.passes.ir.index import Index, flatten
 from compilebackend.passes.ir.sizes import Size
 from compilebackend.passes.ir.values import Expr, Fault, where
 from compilebackend.passes.lowering.builder import Body, Builder
 from compilebackend.passes.lowering.ops import formulas as f
 from compilebackend.passes.lowering.ops.indexing import checked
 from compilebackend.passes.lowering.ops.pointwise import common_dtype
-from compilebackend.passes.lowering.ops.scatters import accumulator, scatter_into
+from compilebackend.passes.lowering.ops.scatters import accumulator, ranks, scatter_into
 from compilebackend.passes.lowering.registry import Unsupported, lowers, require
 
 MAX_COMPARED_SET = 64  # elements: beyond this, ATen's sort beats comparing with each
@@ -88,13 +88,45 @@ def repeat_interleave(cx: Builder, counts: Array, length: Size) -> Array:
     return run_numbers(cx, counts.numel, start, length)
 
 
+@lowers("nonzero_static.default")
+def nonzero_static(cx: Builder, x: Array, size: Size, fill: Any) -> Array:
+    require(x.rank, "a tensor with no coordinates")
+    chosen = cx.compute(x.shape, torch.bool, lambda at: x.at(at).ne(0))
+    rank, steps = ranks(cx, chosen, x.shape), sizes.dense_strides(x.shape)
+
+    def write(at: list[Index]) -> tuple:
+        kept = chosen.at(at) & (rank(at) < size)
+        return [values.as_coordinate(where(kept, rank(at), 0), size)], flatten(at, steps), kept
+
+    places = cx.scatter(cx.compute([size], torch.int64, lambda _: -1), x.shape, "set", write)  # none collide
+
+    def element(at: list[Index]) -> Expr:
+        place, result = places.at(at[:1]), cx.value(fill, torch.int64)
+        for dim, (step, extent) in enumerate(zip(steps, x.shape)):
+            divisor, modulus = (f.maximum(cx.value(each, torch.int64), 1) for each in (step, extent))
+            coordinate = values.apply("irem", values.apply("idiv", place, divisor), modulus)
+            result = where((place >= 0) & values.index_value(at[1]).eq(dim), coordinate, result)
+        return result
+
+    return cx.result(element)
+
+
+def _range_of(cx: Builder, x: Array) -> list[Expr]:
+    """Of a histogram that was given none."""
+    require(x.dtype.is_floating_point and sizes.known_le(1, x.numel), "the range of integers, or of nothing")
+    low, high = (cx.reduce(op, x.shape, range(x.rank), x.at)[0].at([0] * x.rank) for op in ("min", "max"))
+    low = values.check(low, (abs(low) < math.inf) & (abs(high) < math.inf), Fault.RANGE)
+    return [where(low.eq(high), end + step, end) for end, step in ((low, -1), (high, 1))]
+
+
 @lowers("histc.default")
 def histc(cx: Builder, x: Array, bins: int, low: Any, high: Any) -> Array:
     given = all(isinstance(end, (int, float)) and math.isfinite(end) for end in (low, high))
-    require(given and low < high and bins > 0, "a range that depends on data")
+    require(given and (low < high or low == high == 0) and bins > 0, "a range that may be empty")
     floats = x.dtype in (torch.float32, torch.float64)
     require(floats or (cx.device.type != "cpu" and x.dtype in values.INTEGERS), f"a histogram of {x.dtype}")
-    first, last = (values.const(end, x.dtype if floats else torch.int64) for end in (low, high))
+    ends = [values.const(end, x.dtype if floats else torch.int64) for end in (low, high)]
+    first, last = ends if low < high else _range_of(cx, x)
 
     def count(at: list[Index]) -> tuple:
         value = x.at(at).to(first.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -23,7 +23,7 @@ def _by_precision(x: Expr, single: T, double: T) -> T:
     return double if x.dtype == torch.float64 else single
 
 
-def _series(x: Expr, coefficients: Sequence[float]) -> Expr:
+def series(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The sum of `coefficients[k] * x**k`."""
     *rest, last = coefficients
     return functools.reduce(lambda total, each: total * x + each, reversed(rest), const(last, x.dtype))
@@ -35,7 +35,7 @@ def digamma(x: Expr) -> Expr:
     z = where(x < 0, 1 - x, x)
     far = z + shift
     square = 1 / (far * far)
-    tail = square * _series(square, [b / (2 * k + 2) for k, b in enumerate(BERNOULLI[:terms])])
+    tail = square * series(square, [b / (2 * k + 2) for k, b in enumerate(BERNOULLI[:terms])])
     value = f.log(far) - 0.5 / far - tail - f.total([1 / (z + k) for k in reversed(range(shift))])
     rest = x - apply("rint", x)
     reflected = where(rest.eq(0), math.nan, value - math.pi / apply("tan", rest * math.pi))
@@ -46,10 +46,35 @@ def trigamma(x: Expr) -> Expr:
     shift, terms = _by_precision(x, (6, 4), (10, 7))
     z = where(x < 0.5, 1 - x, x)
     inverse = 1 / (z + shift)
-    tail = inverse * (1 + inverse * (0.5 + inverse * _series(inverse * inverse, BERNOULLI[:terms])))
+    tail = inverse * (1 + inverse * (0.5 + inverse * series(inverse * inverse, BERNOULLI[:terms])))
     value = f.total([tail, *(1 / ((z + k) * (z + k)) for k in reversed(range(shift)))])
     sine = apply("sin", x * math.pi)
     return where(x < 0.5, math.pi**2 / (sine * sine) - value, value)
+
+
+def zeta(s: Expr, q: Expr, dtype: torch.dtype, power: Callable[[Expr], Expr]) -> Expr:
+    """The sum of `(q + k) ** -s` over all k, to the precision of `dtype`. `power` takes a positive base."""
+    shift, terms = (10, 7) if dtype == torch.float64 else (6, 4)
+    ratios = [(s + 2 * k + 1) * (s + 2 * k + 2) / ((2 * k + 3) * (2 * k + 4)) for k in range(terms - 1)]
+
+    def onwards(start: Expr) -> Expr:
+        """The rest after a few terms is Euler and Maclaurin's."""
+        far, rest = start + shift, const(BERNOULLI[terms - 1], q.dtype)
+        for k in reversed(range(terms - 1)):
+            rest = BERNOULLI[k] + rest * ratios[k] * (1 / far * (1 / far))
+        tail = power(far) * (far / (s - 1) + 0.5 + 0.5 * s * rest * (1 / far))
+        return f.total([tail, *(power(start + k) for k in reversed(range(shift)))])
+
+    floor, is_odd = apply("floor", q), apply("floor", s * 0.5).ne(s * 0.5)
+    below = onwards(apply("ceil", q) - q) - onwards(1 - q)  # the terms with a negative base
+    below = where(s.eq(apply("floor", s)), where(is_odd, -below, below), math.nan)
+    value = onwards(where(q > 0, q, q - floor)) + where(q > 0, 0, below)
+    return where(s < 1, math.nan, where(s.eq(1) | ((q <= 0) & q.eq(floor)), math.inf, value))
+
+
+def polygamma(order: int, x: Expr, dtype: torch.dtype) -> Expr:
+    total = zeta(const(order + 1, x.dtype), x, dtype, lambda base: f.whole_power(1 / base, order + 1))
+    return total * float(math.factorial(order) * (-1) ** (order + 1))
 
 
 def _inverse_erf(p: Expr, q: Expr) -> Expr:
@@ -81,7 +106,7 @@ def erfcx(x: Expr) -> Expr:
     growth, lost = f.exp(square), apply("fma", x, x, -square)  # exp would magnify what the square rounds off
     near = where(f.isinf(growth), growth, growth * (1 + lost) * apply("erfc", x))
     terms = [math.prod(0.5 - j for j in range(1, k + 1)) for k in range(ERFCX_TERMS)]
-    far = _series(1 / square, terms) / x * (1 / math.sqrt(math.pi))
+    far = series(1 / square, terms) / x * (1 / math.sqrt(math.pi))
     return where(x < _by_precision(x, 8, 25), near, far)
 
 
@@ -95,9 +120,9 @@ def bessel_i(x: Expr, order: int, scaled: bool) -> Expr:
     limit, near_terms, far_terms = _by_precision(x, (9, 16, 11), (20, 35, 25))
     size = abs(x)
     powers = [1 / (math.factorial(k) * math.factorial(k + order)) for k in range(near_terms)]
-    near = _series(x * x * 0.25, powers) * (size * 0.5 if order else 1)
+    near = series(x * x * 0.25, powers) * (size * 0.5 if order else 1)
     ratios = [((2 * j - 1) ** 2 - 4 * order**2) / (8 * j) for j in range(1, far_terms)]
-    far = _series(1 / size, [math.prod(ratios[:k]) / math.sqrt(2 * math.pi) for k in range(far_terms)])
+    far = series(1 / size, [math.prod(ratios[:k]) / math.sqrt(2 * math.pi) for k in range(far_terms)])
     far = far * apply("rsqrt", size)
     near, far = (near * f.exp(-size), far) if scaled else (near, far * f.exp(size))
     value = where(size < limit, near, far)

@@ -1,6 +1,7 @@
 """Spells complex elementwise work as pairs of reals, which fuse, wherever only real results come of it.
 
-That is how a rotary embedding multiplies by its phases. What anything else reads whole stays ATen's.
+That is how a rotary embedding multiplies by its phases. What anything else reads whole stays ATen's,
+unless it is made straight from reals.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from compilebackend.passes.rewrites.editing import Before, fake, is_view, replace
 
@@ -154,7 +156,56 @@ class _Splitter:
         return self.pairs[z]
 
 
+def _is_made_of_reals(z: Node) -> bool:
+    if z.target not in (aten.polar.default, aten.complex.default, aten._to_copy.default):
+        return False
+    result, operands = fake(z), [fake(each) for each in z.all_input_nodes]
+    plain = all((x.device, x.layout) == (result.device, torch.strided) for x in (result, *operands))
+    if not (plain and result.is_complex() and result.device.type in ("cpu", "cuda")):
+        return False
+    if z.target is aten._to_copy.default:
+        return not (operands[0].is_complex() or z.kwargs.get("pin_memory"))
+    return _is_complex(z) and all(x.dtype == result.dtype.to_real() for x in operands)
+
+
+def _memory_order(x: torch.Tensor) -> list[int] | None:
+    """Its dimensions, the outermost first. None unless it is dense whatever its sizes are."""
+    order, step = list[int](), 1
+    while rest := [dim for dim in range(x.dim()) if dim not in order]:
+        fitting = [dim for dim in rest if statically_known_true(x.stride(dim) == step)]
+        if not fitting:
+            return None
+        order.insert(0, max(fitting, key=lambda dim: statically_known_true(x.shape[dim] == 1)))
+        step *= x.shape[order[0]]
+    return order
+
+
+def _interleave(z: Node, order: list[int]) -> None:
+    add, dtype = Before(z), fake(z).dtype
+    if z.target is aten._to_copy.default:
+        real = add(aten._to_copy.default, z.args[0], dtype=dtype.to_real())
+        pair = Pair(real, add(aten.zeros_like.default, real))
+    else:
+        broadcast = add(aten.add.Tensor, *z.args)  # only its shape is used
+        pair = _RULES[z.target](add, *(add(aten.copy.default, broadcast, each) for each in z.args))
+    both = add(aten.stack.default, [add(aten.permute.default, part, order) for part in pair], -1)
+    both = add(aten.clone.default, both, memory_format=torch.contiguous_format)
+    result = add(aten.squeeze.dim, add(aten.view.dtype, both, dtype), -1)
+    if order != sorted(order):
+        result = add(aten.permute.default, result, [*map(order.index, sorted(order))])
+    replace(z, add(aten.detach.default, result))  # autograd would refuse a write to a view
+
+
 def split_complex_work(module: GraphModule) -> None:
+    _split_before_real_results(module)
+    for node in (made := [*filter(_is_made_of_reals, module.graph.nodes)]):
+        if (order := _memory_order(fake(node))) is not None:
+            _interleave(node, order)
+    if made:
+        module.recompile()
+
+
+def _split_before_real_results(module: GraphModule) -> None:
     nodes = list(module.graph.nodes)
     ends = [node for node in nodes if node.target in _REAL_RESULTS and _is_complex(node.args[0])]
     if not (ends := [node for node in ends if _is_dense(fake(node))]):

@@ -17,6 +17,10 @@ def check_gradients(table, *args, **options):
     return check(lambda copies: {name: row(*copies[name]) for name, row in table.items()}, copies, **options)
 
 
+def named(home, names):
+    return {name: getattr(home, name) for name in names.split()}
+
+
 def numbers(*shape, device="cpu", dtype=torch.float32):
     return torch.randn(shape).to(device, dtype)
 

@@ -98,11 +98,11 @@ def test_quantized_tensors():
 
 def test_each_call_says_why_it_was_not_lowered():
     seen = check_calls(
-        lambda x: (x.repeat(1, 2000).sort()[1], torch.polygamma(2, x), x.det()), [numbers(3, 3)]
+        lambda x: (x.repeat(1, 2000).sort()[1], torch.polygamma(21, x), x.det()), [numbers(3, 3)]
     )
     assert [call.reason for call in seen[0].fallbacks] == [
         "a sort of rows that may be long",
-        "an order above 1",
+        "an order whose powers may overflow",
         "no lowering",
     ]
 

@@ -153,3 +153,37 @@ def test_a_half_precision_table_sums_its_few_used_rows_in_float32(device):
     torch.compile(lambda table: F.embedding(index, table), backend="cb")(table).sum().backward()
     assert table.grad[:, 1].nonzero().tolist() == [[7], [9]]
     assert table.grad[7].tolist() == [600, 600]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_scatters_that_multiply(dtype):
+    table = {
+        "with": lambda x, y, i: x.index_reduce(0, i, y, "prod"),
+        "without": lambda x, y, i: x.scatter_reduce(
+            0, i[:, None].expand_as(y), y, "prod", include_self=False
+        ),
+        "number": lambda x, y, i: x.scatter(1, i[None], 3, reduce="multiply"),
+    }
+    x, y = (3 * numbers(rows, 20) for rows in (4, 6))
+    check_table(table, x.to(dtype), y.to(dtype), torch.tensor([0, 2, 2, 0, 2, 1]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_nonzero_of_a_fixed_size(dynamic):
+    table = {n: lambda x, n=n: x.nonzero_static(size=n, fill_value=-7) for n in (0, 1, 20, 200)}
+    x = numbers(3, 5, 9).relu().transpose(0, 2)
+    x[0, 0, 0] = torch.nan
+    check_table(table, x, dynamic=dynamic)
+
+
+@pytest.mark.parametrize("x", [numbers(7, 30), torch.full((5,), 3.0)])
+def test_a_histogram_finds_its_own_range(x):
+    check(histogram := lambda x: torch.histc(x, 7), x)
+    with pytest.raises(RuntimeError, match="not finite"):
+        torch.compile(histogram, backend="cb")(x / 0)
+
+
+def test_rows_that_are_looked_up_are_renormalised_once(device):
+    index = torch.tensor([[1, 4, 1], [1, 0, 4]], device=device)
+    table = numbers(6, 40, device=device) * torch.tensor([0.01, 1, 1, 1, 5, 1], device=device)[:, None]
+    check(lambda table, index: torch.nn.functional.embedding(index, table, max_norm=1.5), table, index)

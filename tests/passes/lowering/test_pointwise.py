@@ -6,12 +6,7 @@ import torch.nn.functional as F
 from torch import special
 
 from tests.checking import check
-from tests.passes.lowering.tables import awkward, check_gradients, check_table, numbers
-
-
-def named(home, names):
-    return {name: getattr(home, name) for name in names.split()}
-
+from tests.passes.lowering.tables import awkward, check_gradients, check_table, named, numbers
 
 ACTIVATIONS = named(
     F,

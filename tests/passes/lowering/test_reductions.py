@@ -131,3 +131,11 @@ def test_group_norm_of_channels_last_images_and_its_gradients(channels):
 
 def test_group_norm_of_symbolic_sizes():
     check(lambda x: F.group_norm(x, 2), numbers(3, 6, 5).requires_grad_(), dynamic=True)
+
+
+@pytest.mark.parametrize("shape", [(), (1, 3), (6, 77)])
+def test_running_log_sums(device, shape):
+    x = 30 * numbers(*shape, 1, device=device)[..., 0]
+    if x.numel() > 3:
+        x[0, :5], x[1, 7], x[2, 9], x[3, 2:4] = -torch.inf, torch.inf, torch.nan, torch.inf
+    check_table({dim: lambda x, dim=dim: x.logcumsumexp(dim) for dim in (0, -1)}, x)

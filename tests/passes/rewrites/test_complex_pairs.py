@@ -1,11 +1,13 @@
-"""Complex elementwise work with real results is generated code."""
+"""Complex elementwise work is generated code."""
 
+import pytest
 import torch
 
 from tests.checking import check
 from tests.passes.lowering.tables import awkward, numbers
 
 VIEWS = ("view_as_real", "view", "_conj")  # of an operand that arrives complex
+RETYPING = ("view", "squeeze", "permute", "detach")  # of a result that leaves complex
 
 
 def rotated(x, phases):
@@ -46,3 +48,21 @@ def test_a_complex_result_and_its_views_stay_one_tensor():
     check(fn, z, fallbacks=("mul", "slice", *VIEWS))
     doubled, parts, own, _ = torch.compile(fn, backend="cb")(z)
     assert parts.data_ptr() == doubled.data_ptr() and own.data_ptr() == z.data_ptr()
+
+
+@pytest.mark.parametrize("shapes", [((), ()), ((4, 1, 3, 21), (3, 1))])
+@pytest.mark.parametrize("make", [torch.polar, torch.complex, lambda a, b: (a * b).cdouble()])
+def test_a_complex_result_of_reals_is_generated(make, shapes, device):
+    a, b = (numbers(*shape, 1, device=device)[..., 0].requires_grad_() for shape in shapes)
+    fn = lambda a, b: make(a + 1, b)
+    check(fn, a.detach(), b.detach(), fallbacks=RETYPING)
+    compiled = torch.compile(fn, backend="cb")
+    turn = torch.mul if make is torch.polar else torch.Tensor.mul_  # polar's backward reads its result
+    slopes = (torch.autograd.grad(turn(each(a, b), 2j).imag.sum(), (a, b)) for each in (compiled, fn))
+    torch.testing.assert_close(*slopes)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_complex_result_has_eagers_strides(dynamic):
+    x = numbers(4, 5, 6).permute(1, 2, 0)
+    check(lambda x: (x.cfloat(), torch.polar(x, x)), x, fallbacks=RETYPING, dynamic=dynamic)
