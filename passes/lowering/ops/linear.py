@@ -106,6 +106,7 @@ def addmm(cx: Builder, addend: Array, a: Array, b: Array, beta: Any, alpha: Any)
 
 @lowers("addbmm.default")
 def addbmm(cx: Builder, addend: Array, a: Array, b: Array, *factors: Any) -> Array:
+    require(a.dtype not in NARROW_FLOATS, "a sum that eager rounds after each matrix")
     depth = a.shape[0] * a.shape[2]
     a, b = a.permute([1, 0, 2]).reshape([a.shape[1], depth]), b.reshape([depth, b.shape[2]])
     return addmm(cx, addend, a, b, *factors)
