@@ -179,5 +179,8 @@ class OneOutput(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.output == "last_hidden_state":
             return self.model(x).last_hidden_state
+        if self.output == "loss" and self.model.dtype == torch.float64:  # the reference: its own is float32
+            logits = self.model(x, use_cache=False).logits
+            return F.cross_entropy(logits[:, :-1].flatten(0, 1), x[:, 1:].flatten())
         labels = x if self.output == "loss" else None
         return getattr(self.model(x, labels=labels, use_cache=False), self.output)
