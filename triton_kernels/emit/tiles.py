@@ -170,6 +170,8 @@ class _Loops:
             outer = scope.nested("for _ in range(2):")
         body = outer.nested(f"for {turn} in range({low}, {high}):")
         if loop.alarms:
+            # The clamp changes nothing, but Triton 3.6 stops carrying a value that only bounds an inner loop.
+            turn = body.assign(f"tl.minimum(tl.maximum({turn}, {low}), {high})", "turn")
             turn = body.assign(f"tl.where({turn} < {self.turns}, {turn}, {turn} - {self.turns})", "turn")
         self._turn(body, turn, loop, states)
         for total, state in states.items():
