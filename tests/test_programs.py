@@ -151,7 +151,7 @@ def test_a_backward_overwrites_a_saved_activation_only_if_nothing_else_holds_it(
 
 def test_a_call_keeps_none_of_its_tensors():
     x = torch.randn(9)
-    fast = compiled(lambda x: x.sin().logcumsumexp(0) + 1)
+    fast = compiled(lambda x: torch.special.hermite_polynomial_h(x.sin(), 2) + 1)
     fast(torch.randn(9))
     alive = [weakref.ref(x), weakref.ref(fast(x))]
     del x

@@ -157,7 +157,7 @@ MARKUP = "</pre><img src=x onerror=alert(1)>{{ 7 * 7 }}\"'''\x1b[2J"
 
 def test_the_page_stands_alone_and_the_users_text_stays_text(tmp_path, device):
     source = tmp_path / "a<b>'.py"
-    source.write_text(f"def fn(x):\n    return x.sin().logcumsumexp(0) * 2  # {MARKUP}\n")
+    source.write_text(f"def fn(x):\n    return x.sin().mode()[0] * 2  # {MARKUP}\n")
     exec(compile(source.read_text(), str(source), "exec"), scope := {})
     scope["fn"].__name__ = "<script>alert(1)</script>"
     report = compilebackend.explain(scope["fn"], torch.randn(64, device=device))

@@ -30,9 +30,9 @@ def comparisons():
 
 
 def layers(x, weight):
-    scanned = x.sin().logcumsumexp(1)
-    squashed = (scanned * weight).tanh()
-    return squashed.logcumsumexp(0).tanh()
+    called = torch.special.hermite_polynomial_h(x.sin(), 2)
+    squashed = (called * weight).tanh()
+    return torch.special.hermite_polynomial_h(squashed, 2).tanh()
 
 
 def test_a_planted_miscompile_is_named_and_reproduced(device, tmp_path, capsys):
