@@ -61,7 +61,7 @@ def _compiled_or_not(graph: GraphModule, inputs: list[Any], settings: Settings) 
     if assignment := data_attribute.untraceable_assignment(graph):
         line = origin_of(assignment).line
         warn_once(
-            line, f"a graph that replaces `.data` which it also writes or saves ({line}) runs uncompiled."
+            line, f"a graph that replaces `.data` in a way that tracing loses ({line}) runs uncompiled."
         )
         return uncompiled
     try:

@@ -156,6 +156,13 @@ def test_sizes_become_symbolic():
     assert counts[1] == counts[2]
 
 
+def test_a_view_keeps_its_history_after_a_first_call_with_a_leaf():
+    compiled, x = cb(function := lambda x: x.sin() * x.sum()), leaf(4)
+    compiled(x)
+    curvature = lambda function: hessian(lambda x: function(x.view(4)).square().sum(), x)
+    assert_close(curvature(compiled), curvature(function))
+
+
 def test_batched_gradients():
     x, seeds, function = leaf(4), torch.randn(3, 4), lambda x: F.dropout(x.sin() * x.sum(), 0.5)
 

@@ -18,6 +18,7 @@ from compilebackend.passes.propagation.aliasing import call_twin, needs_twin
 from compilebackend.passes.propagation.propagator import Tracer
 from compilebackend.passes.rewrites.dynamo.interpolation import UPSAMPLING
 from compilebackend.passes.rewrites.dynamo.margin_losses import MARGIN_LOSSES
+from compilebackend.passes.rewrites.dynamo.one_hot import ONE_HOT
 from compilebackend.passes.rewrites.order import rewrite_traced
 from compilebackend.passes.rewrites.tracing.updates import respelling
 from compilebackend.settings import Settings
@@ -45,7 +46,7 @@ def install(backend: Any) -> None:
     patches.after_tracing(rewrite_traced)
     patches.around_each_node()
     patches.skip_unread_listings()
-    patches.replace_decompositions({**UPSAMPLING, **MARGIN_LOSSES})
+    patches.replace_decompositions({**UPSAMPLING, **MARGIN_LOSSES, **ONE_HOT})
 
 
 @_unless_moved()

@@ -94,8 +94,9 @@ class Keeper:
                 inputs[at] = (
                     self._held(args, at) if holds or free or self._is_small(args, at) else _weak(args[at])
                 )
-            for at in self._saved or ():
-                inputs[at] = None
+            for at, position in (self._saved or {}).items():
+                # Torch 2.11 saves a view without its history, and the first call may have had none.
+                inputs[at] = None if ctx.to_save[position] is args[at] else self._held(args, at)
             ctx.kept = Kept(inputs, [version_of(args[at]) for at in self._checked], states)
             return results
 
@@ -115,7 +116,8 @@ class Keeper:
             )
         inputs = [*kept.inputs]
         for at, position in (self._saved or {}).items():
-            inputs[at] = saved[position]
+            if inputs[at] is None:
+                inputs[at] = saved[position]
         for at, version in zip(self._checked, kept.versions):
             _require_unchanged(inputs[at], version)
         return [_found(each) if isinstance(each, _Loose) else each for each in inputs]

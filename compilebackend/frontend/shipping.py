@@ -11,19 +11,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
-from torch.utils.checkpoint import checkpoint
+from torch.fx import Graph
 
 from compilebackend.cache import environment, portable
 from compilebackend.cache.saved import Saved
 from compilebackend.frontend import direct
 from compilebackend.frontend.overlap import guarding_overlaps
+from compilebackend.frontend.retracing import for_dynamo
 from compilebackend.passes.context import Context
 from compilebackend.passes.diagnostics import counters, warn_once
 from compilebackend.settings import Settings, read_settings
-from compilebackend.torch_private import aot_autograd, autograd_cache, precompile
+from compilebackend.torch_private import aot_autograd, autograd_cache, patches, precompile
 from compilebackend.torch_private.fakes import real_tensors
-from compilebackend.torch_private.grad_state import DATA_ATTRIBUTE
 
 Function = Callable[..., Any]
 _OWN_TO_A_PROCESS = ("cache", "cache_dir", "log", "dump", "strict", "verify")
@@ -53,6 +52,7 @@ class ShippedGraph(precompile.SerializableCallable):
     def __init__(self, pack: Callable[[], bytes], prepare: Callable[[Sequence[Any]], Function]) -> None:
         self.pack, self._prepare, self._lock = pack, prepare, threading.Lock()
         self._call: Function | None = None
+        patches.keep_old_file_until_saved(ShippedGraph)
 
     def __call__(self, *args: Any) -> Any:
         if self._call is None:
@@ -72,7 +72,7 @@ class ShippedGraph(precompile.SerializableCallable):
 
 def load_compiled(path: str | os.PathLike[str], **keywords: Any) -> Function:
     """`torch.compiler.load_compiled_function` for a path, with a clear error for what is no such file."""
-    with open(path, "rb") as file:
+    with open(path, "rb") as file, precompile.unpickling_guards():
         try:
             return torch.compiler.load_compiled_function(file, **keywords)
         except (pickle.UnpicklingError, EOFError, LookupError, TypeError, UnicodeError) as error:
@@ -102,7 +102,7 @@ def _prepared(saved: Saved, args: Sequence[Any]) -> Function:
                 return _as_built(saved, args)
         except Exception as error:  # an operator that is not defined here, for one
             reason = f"its programs cannot be loaded ({error!r})"
-    module = _for_dynamo(portable.decode(saved.graph))
+    module = for_dynamo(portable.decode(saved.graph))
     warn_once((__name__, reason), f"compiling a saved graph again, since {reason}.")
     with precompile.outside_packages():  # which would know every such graph by the same name
         backend = importlib.import_module("compilebackend.backend").backend
@@ -122,32 +122,6 @@ def _as_built(saved: Saved, args: Sequence[Any]) -> Function:
         layouts, module = Graph(), portable.decode(saved.graph)
         for at, (each, static) in enumerate(zip(args, built.static)):
             layouts.placeholder(f"input{at}").meta["example_value"] = each if static else None
-        call = guarding_overlaps(call, _for_dynamo(module).forward, layouts, args, written, apart=True)
+        call = guarding_overlaps(call, for_dynamo(module).forward, layouts, args, written, apart=True)
     counters["cache_hits"] += 1
     return torch.inference_mode()(call) if built.in_inference_mode else call
-
-
-def _for_dynamo(module: GraphModule) -> GraphModule:
-    """Dynamo cannot trace again all of the operators that it makes. The result also runs eagerly."""
-    operators = torch.ops.higher_order
-    for child in module.children():
-        _for_dynamo(child)
-    for node in module.graph.nodes:
-        name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
-        if name == "tag_activation_checkpoint":
-            node.target, node.kwargs = checkpoint, {"use_reentrant": False}
-        elif node.target is DATA_ATTRIBUTE:
-            node.target, node.args = getattr, (*node.args, "data")
-        elif name in ("autograd_function_apply", "invoke_subgraph"):
-            fixed = [getattr(module, each.target) if hasattr(each, "op") else each for each in node.args[:2]]
-            node.target = _bound(getattr(operators, name), fixed, dict(node.kwargs))
-            node.args, node.kwargs = node.args[2:], {}
-    module.recompile()
-    return module
-
-
-def _bound(operator: Any, fixed: list[Any], keywords: dict[str, Any]) -> Function:
-    def call(*args: Any) -> Any:
-        return operator(*fixed, *args, **keywords)
-
-    return precompile.opaque_to_dynamo(call)

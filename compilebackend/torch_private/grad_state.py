@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -9,6 +11,11 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 DATA_ATTRIBUTE = torch._C._autograd._get_data_attr
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+# The context manager that each such beginning stands for.
+MANAGERS: dict[Any, Any] = {
+    ENTER_INFERENCE_MODE: torch.inference_mode,
+    torch.amp.autocast_mode._enter_autocast: torch.autocast,
+}
 
 # Around a write that eager makes through `.data`, which advances no version counter.
 versions_kept = torch.autograd._unsafe_preserve_version_counter

@@ -1,4 +1,4 @@
-"""Ways into the tracing that comes before a backend, to which torch offers no public one.
+"""Ways into what comes before and after a backend, to which torch offers no public one.
 
 Each patch stays for the life of the process, since other threads may be compiling, and acts only on cb's
 compiles. It knows those by their fake mode, which `intercept` has marked. Each imports what it patches,
@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -144,6 +146,24 @@ def skip_unread_listings() -> None:
     _patch(torch.fx.GraphModule, "print_readable", print_readable)
 
 
+def keep_old_file_until_saved(kind: type) -> None:
+    """Torch 2.11 empties it before pickling. This acts on the functions whose graph is a `kind`."""
+    from torch._dynamo import aot_compile
+
+    def save(stock: Function, function: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(function._artifacts.compiled_fn, kind):
+            return stock(function, path, *args, **kwargs)
+        with tempfile.TemporaryDirectory(dir=os.path.dirname(path) or ".") as folder:
+            result = stock(function, partial := os.path.join(folder, "partial"), *args, **kwargs)
+            with open(partial, "r+b") as file:
+                os.fsync(file)
+            os.replace(partial, path)
+        return result
+
+    if not hasattr(aot_compile, "atomic_write_binary"):
+        _patch(aot_compile.AOTCompiledFunction, "save_compiled_function", save, lambda: True)
+
+
 def replace_decompositions(kernels: dict[Any, Function]) -> None:
     """Those that torch applies before any backend sees the operator. Ours may return NotImplemented."""
     from torch._subclasses.functional_tensor import FunctionalTensor
@@ -154,9 +174,11 @@ def replace_decompositions(kernels: dict[Any, Function]) -> None:
         result = ours(*args, **kwargs) if usable else NotImplemented
         return stock(*args, **kwargs) if result is NotImplemented else result
 
-    one_hot = lambda *args, **kwargs: torch._decomp.decompositions.one_hot(*args, **kwargs).contiguous()
-    for op, ours in {**kernels, torch.ops.aten.one_hot.default: one_hot}.items():
-        for key in (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd):
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    for op, ours in kernels.items():
+        if composite not in op.py_kernels and op.has_kernel_for_dispatch_key(composite):  # it is in C++
+            op.py_kernels[composite] = functools.partial(op._op_dk, composite)
+        for key in (torch._C.DispatchKey.Autograd, composite):
             if key in op.py_kernels:
                 op.py_kernels[key] = functools.partial(either, ours, op.py_kernels[key])
         op._dispatch_cache.clear()

@@ -57,6 +57,11 @@ def with_wrappers(entry: Any) -> Callable[..., Any]:
     return lambda *args: boxed([*args])
 
 
+def unpickling_guards() -> Any:
+    """In torch 2.11, the guard on an imported module looks for a trace to join."""
+    return tracing(TracingContext(None))
+
+
 def record_artifact(key: str, content: bytes) -> None:
     """For `save_cache_artifacts`, under a type of torch's, whose loader only writes the bytes to a file.
 

@@ -15,7 +15,7 @@ from compilebackend.passes.rewrites.aten.decisions import mark_across, mark_deci
 from compilebackend.passes.rewrites.aten.fused_random import fuse_random
 from compilebackend.passes.rewrites.aten.overwrites import mark_dead_operands, mark_updates_in_place
 from compilebackend.passes.rewrites.dynamo.associative_scan import spell_out_associative_scans
-from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments
+from compilebackend.passes.rewrites.dynamo.data_attribute import drop_self_assignments, respell_assignments
 from compilebackend.passes.rewrites.dynamo.flex_attention import spell_out_flex_attention
 from compilebackend.passes.rewrites.dynamo.inference_mode import hoist_inference_mode
 from compilebackend.passes.rewrites.dynamo.recurrent import batch_weight_gradients, split_layers
@@ -39,6 +39,7 @@ def rewrite_received(module: GraphModule) -> bool:
     """Dynamo's graph, also where it goes on to run uncompiled. If true, the caller enters inference mode."""
     in_inference_mode = hoist_inference_mode(module)
     drop_self_assignments(module)
+    respell_assignments(module)
     split_layers(module)
     return in_inference_mode
 

@@ -62,10 +62,11 @@ def test_saved_activations_are_not_copied(wrap, simulator):
     fast = wrap(model)
     warm_up(fast, model)
     x, grad = batch(), batch()
+    torch.autograd.grad(fast(x), [*model.parameters()], grad)  # its strides are not those of a sum's gradient
     simulator.reset_counts()
     torch.autograd.grad(fast(x), [*model.parameters()], grad)
     counts = simulator.counts()
-    assert counts.graph_replays == 2 and not counts.triton_launches
+    assert counts.graph_replays == 2 and not counts.triton_launches and not counts.graph_captures
     counts.aten_calls.pop("fill_", 0)  # torch 2.11 sets the random state before any replay
     assert sum(counts.aten_calls.values()) == 4, counts  # in and out, for each direction
 

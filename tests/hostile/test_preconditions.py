@@ -127,6 +127,12 @@ def test_the_gradient_of_elu(agree_also):
     agree_also(lambda x: (F.elu(x, 0.5), F.selu(x * 2)), (torch.randn(9, requires_grad=True),))
 
 
+@pytest.mark.parametrize("label, message", [(-1, "non-negative"), (3, "smaller than num_classes")])
+def test_one_hot_checks_its_labels(label, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(lambda x: F.one_hot(x, 3), backend="cb")(torch.tensor([0, label]))
+
+
 def test_one_hot_of_transposed_labels_is_contiguous():
     check(lambda x: F.one_hot(x, 3).view(-1), torch.randint(3, (4, 5)).T, fallbacks=("_assert_async",))
 

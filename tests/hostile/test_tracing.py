@@ -124,7 +124,7 @@ def _adam(ps, gs):
 
 
 LISTS = {
-    "tied": lambda a, b, c: torch._foreach_lerp_([a, b, a], [c, c, c], 0.25),
+    "tied": lambda a, b, c: torch._foreach_lerp_([a, b, a], [c, c, c], [0.25] * 3),
     "chained": lambda a, b, c: torch._foreach_add_([a, b, c], [c, a, b]),
     "views": lambda a, b, c: torch._foreach_mul_([a[:3], a[1:], b], [2.0, 3.0, 4.0]),
     "fused": lambda a, b, c: _adam([a, a], [b, c]),
@@ -190,7 +190,8 @@ def test_a_weight_changed_through_data(device, change, first):
         result = x @ layer.weight + call(x)
         return result, torch.autograd.grad(result.sum(), (x, layer.weight)), layer.weight, old
 
-    compiles = change in (_augmented, _own_result, _indexed) or (change is _assigned and first)
+    swaps = change is _assigned and first and hasattr(torch.ops.aten, "shallow_copy_data_")
+    compiles = change in (_augmented, _own_result, _indexed) or swaps
     with warnings.catch_warnings(record=True) as caught:
         same(program, compiles)
     assert any("uncompiled" in str(each.message) for each in caught) != compiles

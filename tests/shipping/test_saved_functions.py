@@ -119,8 +119,18 @@ def lower_precision(x):
         return (x @ x.T).relu()
 
 
+def island(x):
+    y = x.round()  # so that bfloat16 is exact
+    with torch.autocast("cpu"):
+        low = y @ y.T
+        with torch.autocast("cpu", enabled=False):
+            high = y @ y.T + low
+        again = high @ y
+    return low, high, again, y @ y.T
+
+
 @pytest.mark.parametrize(
-    "fn", [mutation, with_inference_mode, dropout, function, recomputed, branch, lower_precision]
+    "fn", [mutation, with_inference_mode, dropout, function, recomputed, branch, lower_precision, island]
 )
 def test_a_graph_runs_as_built_and_on_another_version(ship, tmp_path, fn):
     x = torch.randn(3, 4, requires_grad=fn in (dropout, function, recomputed))

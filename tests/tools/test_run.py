@@ -22,8 +22,13 @@ def inductor_put_back(monkeypatch):
     monkeypatch.setattr(torch, "_TorchCompileInductorWrapper", torch._TorchCompileInductorWrapper)
 
 
+class Softplus(torch.nn.Module):
+    def forward(self, x):
+        return torch.nn.functional.softplus(x)
+
+
 def test_only_what_would_have_used_inductor_is_served():
-    imported_earlier, x, layer = torch.compile, torch.randn(4), torch.nn.Softplus()
+    imported_earlier, x, layer = torch.compile, torch.randn(4), Softplus()
     compilebackend.replace_inductor()
     compilebackend.replace_inductor()
     layer.compile()

@@ -94,7 +94,7 @@ def test_the_patched_functions_and_the_cache_entry_have_the_shape_that_cb_expect
     assert {"compiler_fn", "one_graph"} <= set(names(output_graph.OutputGraph.__init__))
     assert names(FunctionalTensorMode.__torch_dispatch__)[1:] == ["func", "types", "args", "kwargs"]
     assert callable(graph_capture._create_graph)
-    assert aten.one_hot.default.py_kernels and aten.upsample_bilinear2d.vec.py_kernels
+    assert aten.upsample_bilinear2d.vec.py_kernels
     fields = {each.name for each in dataclasses.fields(aot_autograd_result.GenericAOTAutogradResult)}
     assert {
         *autograd_cache._UNUSED,

@@ -21,15 +21,30 @@ _OPERATORS = [getattr(operator, name) for name in _AUGMENTED.split()]
 def drop_self_assignments(module: GraphModule) -> None:
     """`weight.data *= mask` ends in one, which would pass for a swap of storages and lose the write."""
     for node in filter(_is_own_data, _assignments(module)):
-        # Older versions of torch follow it with a node that undoes its step of the version counter.
-        undoing = [user for user in node.users if user.name.startswith("_lower_version_count")]
-        for each in (*undoing, node):
+        for each in (*_undoing(node), node):
             replace(each, node.args[0])
         module.recompile()
 
 
+def respell_assignments(module: GraphModule) -> None:
+    """Torch 2.11 spells one as `set_`, which cuts a weight off from its gradient."""
+    for node in _assignments(module):
+        if (undoing := _undoing(node)) and node.args[0].meta["example_value"].requires_grad:
+            node.target = _assign_data
+            for each in undoing:
+                replace(each, node)
+            module.recompile()
+
+
+def _assign_data(owner: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    owner.data = value
+    return owner
+
+
 def untraceable_assignment(module: GraphModule) -> Node | None:
-    """One that replaces memory which the graph also writes, or has saved for the backward."""
+    """A respelled one, or one that replaces memory which the graph also writes, or has saved."""
+    if respelled := next((node for node in module.graph.nodes if node.target is _assign_data), None):
+        return respelled
     for node in _assignments(module):
         for user in node.args[0].users:
             if _is_written_data(user) or (user < node and _may_save_or_write(user)):
@@ -52,7 +67,9 @@ def hidden_writes(graph: Graph) -> list[int]:
 
 def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[..., Any]:
     """A write through `.data` advances no version counter, so an earlier backward does not object to it."""
-    if not (hidden := hidden_writes(graph)):
+    inputs = enumerate(graph.find_nodes(op="placeholder"))
+    assigned = [at for at, node in inputs if any(map(_undoing, node.users)) and not _is_written(node)]
+    if not (hidden := hidden_writes(graph) + assigned):
         return compiled
 
     def call(*args: Any) -> Any:
@@ -65,6 +82,11 @@ def keeping_versions(compiled: Callable[..., Any], graph: Graph) -> Callable[...
 
 def _assignments(module: GraphModule) -> list[Node]:
     return [node for node in module.graph.nodes if node.op.startswith("call") and node.target in _ASSIGNMENTS]
+
+
+def _undoing(assignment: Node) -> list[Node]:
+    """Older versions of torch follow it with a node that undoes its step of the version counter."""
+    return [user for user in assignment.users if user.name.startswith("_lower_version_count")]
 
 
 def _is_written(node: Node) -> bool:

@@ -67,13 +67,15 @@ def test_gradients_reach_the_operands_and_what_was_captured(trains_on_a_cpu, mon
     mask = mask_of(MASKS["rows that see nothing"])
 
     def fn(q, k, v, table, gain):
-        biased = lambda score, b, h, i, j: score * gain + table[h, (i - j).clamp(0, 8)] + table[0][h]
+        scaled = lambda score: score * (gain[0] if gain.dim() else gain)
+        biased = lambda score, b, h, i, j: scaled(score) + table[h, (i - j).clamp(0, 8)] + table[0][h]
         result, extra = flex_attention(
             q, k, v, biased, mask, enable_gqa=True, return_aux=AuxRequest(lse=True)
         )
         return result, extra.lse
 
-    captured = [torch.randn(shape, requires_grad=True) for shape in ((4, 9), ())]
+    scalar = () if torch.__version__ >= "2.14" else (1,)  # earlier, eager has no gradient for the first
+    captured = [torch.randn(shape, requires_grad=True) for shape in ((4, 9), scalar)]
     assert_in_blocks(check(fn, *heads(groups=2, requires_grad=True), *captured, atol=1e-3, rtol=1e-3))
 
 
