@@ -336,6 +336,16 @@ def test_an_operator_raises_though_its_result_is_dropped(name, training):
             fn(x, torch.tensor([0, 1, 2, 9]))
 
 
+@pytest.mark.parametrize("training", [False, True])
+def test_a_singular_matrix_raises(device, training):
+    compiled = torch.compile(lambda x: torch.linalg.inv(x * 2) + 1, backend="cb", fullgraph=True)
+    x = torch.eye(3, device=device, requires_grad=training)
+    for _ in range(4):
+        torch.testing.assert_close(compiled(x), x / 2 + 1)
+    with pytest.raises(torch.linalg.LinAlgError, match="singular"):
+        compiled(torch.zeros_like(x, requires_grad=training))
+
+
 def test_lookups_that_are_read_whole_are_not_stored():
     def fn(wide, narrow, ids):
         return torch.cat([F.pad(wide[ids], (1, 2)), narrow[ids]], 1).sum(0), wide[ids].t().flatten().exp()

@@ -32,12 +32,26 @@ KEEP = define("keep(Tensor x, Tensor? after) -> Tensor", lambda x, after: torch.
 torch.fx.node.has_side_effect(KEEP)
 
 
+def _check_factorization(info: torch.Tensor, api_name: str, *, is_matrix: bool) -> torch.Tensor:
+    aten._linalg_check_errors(info, api_name, is_matrix=is_matrix)
+    return info.new_empty(0)
+
+
+# Torch 2.11 drops ATen's check, which has no result. Later versions wrap it in an effect.
+_CHECK = define(
+    "check_factorization(Tensor info, str api_name, *, bool is_matrix) -> Tensor",
+    _check_factorization,
+    lambda info, api_name, *, is_matrix: info.new_empty(0),
+    [torch.Tag.cudagraph_unsafe],
+)
+
+
 def may_raise(op: Any, dtype: torch.dtype) -> bool:
     """For an operator of ATen's whose first result has this dtype."""
     if not isinstance(op, OpOverload):
         return False
     divides_integers = name_of(op) in _DIVISIONS and not (dtype.is_floating_point or dtype.is_complex)
-    return divides_integers or name_of(op) in _CHECKING
+    return divides_integers or name_of(op) in _CHECKING or op is _CHECK
 
 
 def keep_effects(module: GraphModule) -> None:
@@ -47,6 +61,9 @@ def keep_effects(module: GraphModule) -> None:
             keep_effects(child)
     for node in calls(graph, aten._assert_async.default):
         node.target, node.args = aten._assert_async.msg, (*node.args, "Assertion failed")  # which torch keeps
+    for node in calls(graph, aten._linalg_check_errors.default):
+        with (info := node.args[0].meta["val"]).fake_mode:
+            node.target, node.meta["val"] = _CHECK, info.new_empty(0)
     # Only a joint graph has these tags, and the backward of an `autograd.Function` has none.
     forward = {node for node in graph.nodes if "forward" in node.meta.get("partitioner_tag", "")}
     tangents = [node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")]
