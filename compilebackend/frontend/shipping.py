@@ -75,9 +75,19 @@ def load_compiled(path: str | os.PathLike[str], **keywords: Any) -> Function:
     with open(path, "rb") as file, precompile.unpickling_guards():
         try:
             return torch.compiler.load_compiled_function(file, **keywords)
-        except (pickle.UnpicklingError, EOFError, LookupError, TypeError, UnicodeError) as error:
+        except (
+            pickle.UnpicklingError,
+            EOFError,
+            LookupError,
+            TypeError,
+            UnicodeError,
+            RuntimeError,
+        ) as error:
+            if isinstance(error, RuntimeError) and "unsupported serialization format" not in str(error):
+                raise  # a whole file, for another torch or GPU
             raise ValueError(
-                f"cb: {path} is truncated, or was not written by `save_compiled_function` ({error!r})"
+                f"cb: {path} is truncated, or was not written by this torch's `save_compiled_function`"
+                f" ({error!r})"
             ) from error
 
 

@@ -24,6 +24,7 @@ PORTABLE_CALL = "metadata, None, None, None, {}"
 DIRECT_CALLS = {
     "3.6": "False, False, None, None, metadata, None, None, None, {}",
     "3.8": "False, False, metadata, None, None, None, None, None, kinds, signature, ({})",
+    "3.9": "False, False, metadata, None, None, None, None, None, kinds, signature, ({})",
 }
 
 # Triton unloads code when its object dies, and nothing tells whether somebody's CUDA graph still launches it.

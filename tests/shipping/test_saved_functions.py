@@ -222,7 +222,8 @@ def test_a_file_names_only_the_public_loader_and_tells_when_it_is_not_whole(tmp_
         .save_compiled_function(str(file := tmp_path / "model"))
         .serialized_data
     )
-    words = {str(word) for _, word, _ in pickletools.genops(data)}
+    pickled = data[data.index(pickle.PROTO) :]  # after the header of torch 2.15
+    words = {str(word) for _, word, _ in pickletools.genops(pickled)}
     assert {word for word in words if word.startswith("compilebackend")} == {"compilebackend"}
     torch.save(torch.ones(3), archive := io.BytesIO())
     for content in (

@@ -96,7 +96,9 @@ def test_the_last_to_arrive_sees_only_what_was_released():
     x, out = torch.randn(8, 128, device="cuda"), zeros(128)
     total[(8,)](x, zeros(8, 128), zeros(1, dtype=torch.int32), out, "acq_rel", True)
     torch.testing.assert_close(out, 2 * x.sum(0))
-    for order, barrier in ("relaxed", True), ("acq_rel", False):
+    unreleased = [("relaxed", True), ("acq_rel", False)]
+    adds_barrier = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9)  # before a releasing atomic
+    for order, barrier in unreleased[: 1 if adds_barrier else 2]:
         with fault("race: load through parts .* another program writes"):
             total[(8,)](x, zeros(8, 128), zeros(1, dtype=torch.int32), out, order, barrier)
 
