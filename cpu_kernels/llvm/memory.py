@@ -182,6 +182,8 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, streams: V
         kind = "store" if step == 1 else "scatter"
         name = f"llvm.masked.{kind}.{mangled(element, lanes)}.{mangled('ptr', target.lanes)}"
         active = code.splat(mask or constant(1, "i1"), lanes)
+        if step == 1 and code.host.has_mask_registers and element in ("i8", "i16", "i32"):
+            active = _unknown_to_llvm(code, active)
         code.call(name, "void", 1, value, target, constant(_alignment(element), "i32"), active)
         return []
 
@@ -206,6 +208,16 @@ def store(code: Code, place: Place, value: Value, mask: Value | None, streams: V
             store(code, piece, code.part(value, start, length), None)
     else:
         code.branch(code.across("and", mask), whole, masked)
+
+
+def _unknown_to_llvm(code: Code, mask: Value) -> Value:
+    """If LLVM 22 finds that a store of narrowed integers has one true lane, it stores that lane at its former
+    width, and so overwrites what follows (llvm-project#179489)."""
+    bits = code.pure(f"i{mask.lanes}", 1, f"bitcast {mask} to i{mask.lanes}", mask)
+    word = code.convert("zext", bits, "i64")
+    word = code.pure("i64", 1, f'call i64 asm "", "=r,0"({word})', word)
+    bits = code.convert("trunc", word, bits.element)
+    return code.pure("i1", mask.lanes, f"bitcast {bits} to {mask.type}", bits)
 
 
 def add_colliding(code: Code, place: Place, value: Value, mask: Value | None) -> None:

@@ -26,3 +26,22 @@ def test_loads_with_gaps_stay_inside(host, dtype, monkeypatch):
                 actual = compiled(*(fenced(each, at_the_end) for each in args))
                 torch.testing.assert_close(actual, with_gaps(*args))
         assert seen[0].kernels and not seen[0].fallbacks
+
+
+NARROWINGS = [(torch.float32, torch.bfloat16), (torch.int64, torch.int32), (torch.int32, torch.uint8)]
+
+
+@pytest.mark.parametrize("wide, narrow", NARROWINGS, ids=str)
+def test_a_narrowed_store_of_one_lane_leaves_its_neighbours(wide, narrow):
+    def fill(targets, sources):
+        for target, source in zip(targets, sources):
+            target[:, :-8] = (source * 3).to(narrow)
+
+    lengths = (9, 17, 33, 65)
+    sources = [torch.randint(50, (5, length)).to(wide) for length in lengths]
+    ours, theirs = ([torch.full((5, length + 8), 7, dtype=narrow) for length in lengths] for _ in range(2))
+    with pipeline.observing() as seen:
+        torch.compile(fill, backend="cb", fullgraph=True)(ours, sources)
+    fill(theirs, sources)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    assert seen[0].kernels and not seen[0].fallbacks
