@@ -32,6 +32,7 @@ NEGLIGIBLE = 30e-6  # seconds: such a call is mostly Dynamo's guards
 SAMPLES = 12  # that are tried, the largest first
 ROUNDS, ROUND_SECONDS = 5, 0.005
 MAX_GROWTH = 16  # times the elements asked for, in any operand or result
+TRIAL_SHARE, TRIAL_SECONDS = 64, 0.02  # an operator that is this slow on a share of the elements gets no more
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
@@ -91,9 +92,17 @@ def _seconds(step: Callable[[], Any], calls: int = 1) -> float:
     return (clock() - start) / calls
 
 
+def _affordable(op: Any, sweep: Sweep, elements: int, channels_last: bool) -> int:
+    """The work of some, such as `bilinear`, grows much faster than their first operand."""
+    for call in _calls(op, sweep, few := max(elements // TRIAL_SHARE, 1), channels_last):
+        with contextlib.suppress(Exception):
+            return few if min(_seconds(_step(op.op, call)) for _ in range(2)) > TRIAL_SECONDS else elements
+    return elements
+
+
 def compare(op: Any, sweep: Sweep, elements: int, channels_last: bool) -> tuple[float, float] | None:
     """cb's time over eager's, and eager's seconds. None if there is nothing to time."""
-    for call in _calls(op, sweep, elements, channels_last):
+    for call in _calls(op, sweep, _affordable(op, sweep, elements, channels_last), channels_last):
         try:
             results = (eager := _step(op.op, call))()
         except Exception:
