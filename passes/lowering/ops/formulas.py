@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 from typing import Any
+from collections.abc import Callable
 
 import torch
 
@@ -87,14 +88,15 @@ def remainder(a: Expr, b: Expr) -> Expr:
     return where(_other_sign(rest, b), rest + b, rest)
 
 
-def floor_divide(a: Expr, b: Expr) -> Expr:
+def floor_divide(a: Expr, b: Expr, held: Callable[[Expr], Expr] = lambda x: x) -> Expr:
+    """`held` rounds each step of a division of floats."""
     if not is_float(a):
         quotient, rest = _integer_division(a, b)
         return where(_other_sign(rest, b), quotient - 1, quotient)
     # floor(a / b) is one too high where the quotient rounds up to a whole number.
     rest = fmod(a, b)
-    quotient = (a - rest) / b
-    quotient = where(_other_sign(rest, b), quotient - 1, quotient)
+    quotient = held(held(a - rest) / b)
+    quotient = where(_other_sign(rest, b), held(quotient - 1), quotient)
     whole = apply("floor", quotient)
     whole = where(quotient - whole > 0.5, whole + 1, whole)
     return where(b.eq(0), a / b, where(quotient.eq(0), apply("copysign", 0, a / b), whole))

@@ -221,6 +221,8 @@ def rounded_division(cx: Builder, a: Any, b: Any, rounding: str | None = "floor"
             y = values.rounded(y, dtype)
         if rounding == "trunc" and f.is_float(x) and not single:
             return apply("trunc", values.rounded(x / y, dtype))
+        if rounding == "floor" and not single:
+            return f.floor_divide(x, y, lambda step: values.rounded(step, dtype))
         return f.divide(x, y, rounding)
 
     return cx.result(element)

@@ -120,3 +120,9 @@ def test_float8_casts_round_and_saturate_as_in_eager(device):
 def test_a_soft_margin_overflows_in_half_precision_as_in_eager():
     x, target = torch.tensor([[4.0, 0.5, -2.0], [-4.0, 1.0, 1.0]], dtype=torch.float16)
     check(lambda x, y: torch.nn.functional.soft_margin_loss(x, y, reduction="none"), x, target)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_floor_division_rounds_each_step_in_half_precision(device, dtype):
+    a, b = (torch.randn(2, 1000) * torch.tensor([[3000.0], [5.0]])).to(device, dtype)
+    check(lambda a, b: (a // b, a // 4.5), a, b, atol=0, rtol=0)
