@@ -292,6 +292,17 @@ def _erf64(x: Expr) -> Expr:
     return _copysign(where(a < 1, _fma(a, _horner(a * a, fit.ERF_64), a), far), x)
 
 
+def _erfc64(x: Expr) -> Expr:
+    a = _at_most(abs(x), 28)
+    head = bitcast(bitcast(a, torch.int64) & -(1 << 27), x.dtype)  # short enough for an exact square
+    rest = (head - a) * (head + a)
+    excess = _horner((a - 4) / (a + 4), fit.ERFCX_64)
+    excess = _fma(rest * _horner(rest, (1, 1 / 2, 1 / 6)), excess + 1, excess)
+    p, s = _exp_factors(-head * head)
+    tail = _fma(p, excess, p) / _fma(a, 2, 1) * s * s
+    return where(a < 0.5, 1 - _fma(x, _horner(x * x, fit.ERF_64), x), where(x < 0, 2 - tail, tail))
+
+
 def _log10_64(x: Expr) -> Expr:
     n, rest = _log_terms(x)
     return _log_limits(x, _fma(rest, math.log10(math.e), n * math.log10(2)))
@@ -437,6 +448,7 @@ FUNCTIONS: dict[torch.dtype, dict[str, Callable[..., Expr | Formula]]] = {
     torch.float64: {
         **_ANY_FLOAT,
         "erf": _erf64,
+        "erfc": _erfc64,
         "log10": _log10_64,
         "sin": _sin64,
         "cos": _cos64,

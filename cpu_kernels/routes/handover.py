@@ -39,7 +39,7 @@ def _spreads_a_row_unevenly(cx: Builder, grad: Array, x: Array) -> bool:
     return x.shape[-2] == 1 and _uneven(x.shape, grad.shape)[-1]
 
 
-def _is_double(cx: Builder, x: Array) -> bool:
+def _is_double(cx: Builder, *_: Any) -> bool:
     return cx.out.dtype == torch.float64
 
 
@@ -54,12 +54,16 @@ def _is_large(shape: Sequence[Size]) -> bool:
 SLOWER: dict[str, Callable[..., Any]] = {
     "_adaptive_avg_pool2d.default": _pools_unevenly,
     "_adaptive_avg_pool2d_backward.default": _spreads_a_row_unevenly,
+    "_adaptive_avg_pool3d.default": _pools_unevenly,
     "cumprod.default": lambda cx, x, dim, *_: dim % x.rank == x.rank - 1,  # no vector may scan a product
+    "erfinv.default": _is_double,
     "grid_sampler_3d.default": lambda *_: True,
     "lgamma.default": _is_double,
     "max_unpool2d.default": lambda cx, *_: cx.out.strides[-1] != 1,
     "nonzero_static.default": lambda *_: True,
     "_pdist_forward.default": _has_cheap_long_rows,
+    "pow.Tensor_Scalar": lambda cx, x, power: _is_double(cx) and isinstance(power, float) and power % 0.5,
+    "pow.Tensor_Tensor": _is_double,
     "repeat_interleave.Tensor": lambda *_: True,  # it fills each run, where we scan twice
     "scatter.src": _scatters_columns,
     "scatter_add.default": _scatters_columns,

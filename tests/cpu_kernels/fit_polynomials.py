@@ -20,6 +20,10 @@ def erf(x):
     return np.array([np.longdouble(str(mpmath.erf(mpmath.mpf(str(each))))) for each in x])
 
 
+def _scaled_erfc(x):
+    return mpmath.erfc(x) * mpmath.exp(x * x)
+
+
 def grid(low, high):
     return (low + (high - low) * (1 - np.cos(np.linspace(1e-3, np.pi, POINTS))) / 2).astype(np.longdouble)
 
@@ -85,6 +89,10 @@ def problems():
     t = 1 / (x + 3)
     form = "erfc(x) e^(x^2) = t P(t - 1/4), t = 1 / (x + 3), 1 <= x <= 6, for the error in erf"
     yield form, (y, t * np.exp(-x * x), t - 0.25, 1 - y), {"ERFC_64": (12, f64)}
+    x = 4 * (1 + (t := grid(-1, 0.75))) / (1 - t)
+    y = (2 * x + 1) * np.array([np.longdouble(str(_scaled_erfc(mpmath.mpf(str(each))))) for each in x])
+    form = "(2x + 1) erfc(x) e^(x^2) = 1 + P(t), t = (x - 4) / (x + 4), 0 <= x <= 28"
+    yield form, (y - 1, np.ones_like(t), t, y), {"ERFCX_64": (23, f64)}
     for name, function, high, tables in (
         ("sinh", np.sinh, 1, {"SINH": (3, f32), "SINH_64": (7, f64)}),
         ("asin", np.arcsin, 0.5, {"ASIN": (5, f32), "ASIN_64": (12, f64)}),

@@ -88,7 +88,7 @@ def test_other_threads_run_python_meanwhile():
             time.sleep(1e-4)
 
     interval, watcher = sys.getswitchinterval(), threading.Thread(target=watch)
-    (run,) = runs(compiled(lambda x: x.erfc(), x))
+    (run,) = runs(compiled(lambda x: x.erfc().erfc().erfc(), x))
     kernel, out = run.load(), torch.empty_like(x)
     sys.setswitchinterval(100)  # so that only a release of the GIL lets the watcher in
     try:

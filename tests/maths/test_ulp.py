@@ -29,6 +29,7 @@ BOUNDS = {
         **dict.fromkeys(("acos", "erf", "exp", "exp2", "expm1", "hypot", "log", "log1p", "rsqrt"), 2),
         **dict.fromkeys(("acosh", "asin", "asinh", "atan", "atan2", "atanh", "cos", "cosh"), 3),
         **dict.fromkeys(("log10", "log2", "sin", "sinh", "tan", "tanh"), 3),
+        "erfc": 4,
     },
 }
 BINARY = ("atan2", "pow", "hypot", "max", "min", "nextafter")
