@@ -32,6 +32,7 @@ NEGLIGIBLE = 30e-6  # seconds: such a call is mostly Dynamo's guards
 SAMPLES = 12  # that are tried, the largest first
 ROUNDS, ROUND_SECONDS = 5, 0.005
 MAX_GROWTH = 16  # times the elements asked for, in any operand or result
+FATAL = ("linalg.eig", "linalg.eigvals")  # on repeated rows, eager corrupts the heap. Neither is generated.
 TRIAL_SHARE, TRIAL_SECONDS = 64, 0.02  # an operator that is this slow on a share of the elements gets no more
 
 
@@ -137,7 +138,7 @@ def main() -> None:
     for dtype, passes in itertools.product(options.dtypes, options.passes):
         sweep = Sweep(getattr(torch, dtype), grad=passes == "backward")
         for op, last in itertools.product(operators(sweep, options.names)[shard::shards], (False, True)):
-            if found := compare(op, sweep, options.elements, last):
+            if op.name not in FATAL and (found := compare(op, sweep, options.elements, last)):
                 case = f"{op.full_name} {dtype} {passes}{' channels-last' * last}"
                 print(f"{case:72} {found[0]:6.2f}x eager's {found[1] * 1e3:8.3f} ms", flush=True)
                 timed += 1

@@ -58,6 +58,7 @@ SLOWER: dict[str, Callable[..., Any]] = {
     "cumprod.default": lambda cx, x, dim, *_: dim % x.rank == x.rank - 1,  # no vector may scan a product
     "erfinv.default": _is_double,
     "grid_sampler_3d.default": lambda *_: True,
+    "grid_sampler_3d_backward.default": lambda *_: True,
     "lgamma.default": _is_double,
     "max_unpool2d.default": lambda cx, *_: cx.out.strides[-1] != 1,
     "nonzero_static.default": lambda *_: True,

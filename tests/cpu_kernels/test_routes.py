@@ -31,6 +31,14 @@ def test_aten_gets_only_the_large_cases_that_it_is_faster_at(case, size):
     assert len(called(check(lambda *given: fn(*given) + 1, *args, **CLOSE))) == (size > 16)
 
 
+@pytest.mark.parametrize("learned", [0, 1])
+def test_aten_gets_a_large_volume_s_sampling_and_its_gradients(learned):
+    args = [randn(64, 2, 8, 8, 8), randn(64, 8, 8, 8, 3)]
+    args[learned].requires_grad_()
+    seen = check(lambda x, grid: F.grid_sample(x * 2, grid, align_corners=False), *args, **CLOSE)
+    assert len(called(seen)) == 2
+
+
 @pytest.mark.parametrize(
     ("a", "b"),
     [
