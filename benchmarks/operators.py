@@ -13,6 +13,7 @@ import contextlib
 import itertools
 import logging
 import math
+import resource
 import statistics
 import sys
 import time
@@ -32,6 +33,7 @@ NEGLIGIBLE = 30e-6  # seconds: such a call is mostly Dynamo's guards
 SAMPLES = 12  # that are tried, the largest first
 ROUNDS, ROUND_SECONDS = 5, 0.005
 MAX_GROWTH = 16  # times the elements asked for, in any operand or result
+MAX_BYTES = 8 << 30  # a sample whose result is far larger than its operands then fails, and is passed over
 FATAL = ("linalg.eig", "linalg.eigvals")  # on repeated rows, eager corrupts the heap. Neither is generated.
 TRIAL_SHARE, TRIAL_SECONDS = 64, 0.02  # an operator that is this slow on a share of the elements gets no more
 
@@ -131,6 +133,7 @@ def main() -> None:
     parser.add_argument("--elements", type=int, default=ELEMENTS)
     parser.add_argument("--shard", default="0/1")
     options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_DATA, (MAX_BYTES, resource.getrlimit(resource.RLIMIT_DATA)[1]))
     warnings.simplefilter("ignore")
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     shard, shards = map(int, options.shard.split("/"))

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from compilebackend.passes.propagation import aliasing, snippet
+from compilebackend.passes.propagation.bags import with_eager_bags
 from compilebackend.passes.propagation.findings import Finding, Kind, report
 from compilebackend.passes.propagation.inference import Autocast, Inference
 from compilebackend.passes.propagation.sandbox import CannotInfer, written_by
@@ -63,7 +64,8 @@ class _Propagator:
         if self.shared and isinstance(op, OpOverload):
             self._check_writes(op, args, kwargs)
         if not registrations.is_custom(op) or not all(map(self.mode.is_our_fake, tensors_in((args, kwargs)))):
-            return with_eager_strides(op, args, self.stock(op, types, args, kwargs))
+            results = with_eager_bags(op, args, kwargs, self.stock(op, types, args, kwargs))
+            return with_eager_strides(op, args, results)
         if registrations.is_collective(op):
             return self.stock(op, types, args, kwargs)
         call = _CustomCall(self, op, types, args, kwargs)

@@ -187,3 +187,17 @@ def test_rows_that_are_looked_up_are_renormalised_once(device):
     index = torch.tensor([[1, 4, 1], [1, 0, 4]], device=device)
     table = numbers(6, 40, device=device) * torch.tensor([0.01, 1, 1, 1, 5, 1], device=device)[:, None]
     check(lambda table, index: torch.nn.functional.embedding(index, table, max_norm=1.5), table, index)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("padding", [None, 2])
+def test_gradients_of_summed_bags_of_different_lengths(dtype, padding):
+    table, scales = (torch.randint(4, shape).to(dtype).requires_grad_() for shape in ((10, 8), (12,)))
+    index, offsets = torch.randint(10, (12,)), torch.tensor([0, 3, 7])
+
+    def bags(table, scales, index, offsets):
+        return F.embedding_bag(
+            index, table, offsets, mode="sum", per_sample_weights=scales, padding_idx=padding
+        )
+
+    check(bags, table, scales, index, offsets, fallbacks=("_embedding_bag",), atol=0.1, rtol=0.05)
