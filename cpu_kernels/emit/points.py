@@ -11,7 +11,7 @@ import torch
 from compilebackend.cpu_kernels.emit import divisions, maths
 from compilebackend.cpu_kernels.llvm import arithmetic, memory
 from compilebackend.cpu_kernels.llvm.arithmetic import element_of, stored_as
-from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, constant, depth_of, i64, vector
+from compilebackend.cpu_kernels.llvm.code import Code, Int, Value, constant, depth_of, i64, mangled, vector
 from compilebackend.cpu_kernels.llvm.memory import Place
 from compilebackend.cpu_kernels.plan.positions import INT32_MAX, int32_bounds
 from compilebackend.passes.ir import narrow, sizes, values
@@ -194,6 +194,9 @@ class Point:
         if (value, dtype) in self.frame.undecoded:
             return self.frame.undecoded[value, dtype]
         if dtype == torch.float16 and code.host.converts_float16:
+            # LLVM would merge this with a narrowing from float64, into a call of a function that is not here.
+            fence = f"llvm.arithmetic.fence.{mangled('float', value.lanes)}"
+            value = code.call(fence, "float", value.lanes, value)
             return code.convert("bitcast", code.convert("fptrunc", value, "half"), "i16")
         if dtype in NARROW_FLOATS:
             bits = self._through(narrow.to_bits, value, torch.float32, dtype)

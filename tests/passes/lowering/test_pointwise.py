@@ -126,3 +126,9 @@ def test_a_soft_margin_overflows_in_half_precision_as_in_eager():
 def test_floor_division_rounds_each_step_in_half_precision(device, dtype):
     a, b = (torch.randn(2, 1000) * torch.tensor([[3000.0], [5.0]])).to(device, dtype)
     check(lambda a, b: (a // b, a // 4.5), a, b, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 17])
+def test_float64_narrows_to_float16_through_float32(count):
+    x = torch.full((count,), 1 + 2**-11 + 2**-30, dtype=torch.float64)  # in one step it would round up
+    check(lambda x: (x.half().tanh(), x.half() * 2), x, atol=0, rtol=0)
