@@ -19,6 +19,9 @@ def called(seen):
 HANDED_OVER = {
     "uneven pools": lambda n: (lambda x: F.adaptive_avg_pool2d(x, 7), randn(n // 8, 4, 30, 30)),
     "float64 powers": lambda n: (torch.pow, randn(n, n).double().exp(), randn(n, n).double()),
+    "a float64 power": lambda n: (lambda x: x**1.7, randn(n, n).double().exp()),
+    "float64 erfinv": lambda n: (torch.erfinv, randn(n, n).double().tanh()),
+    "uneven volumes": lambda n: (lambda x: F.adaptive_avg_pool3d(x, 3), randn(n // 8, 4, 10, 10, 10)),
     "columns": lambda n: (lambda x, i: x.scatter_add(0, i, x), randn(n, n), randint(n, (n, n))),
     "runs": lambda n: (lambda r: torch.repeat_interleave(r, output_size=n * n), torch.full((n,), n)),
 }

@@ -123,8 +123,9 @@ def _adam(ps, gs):
     torch._fused_adamw_(ps, gs, *moments, [], steps, **options, amsgrad=False, maximize=False)
 
 
+WEIGHT = 0.25 if torch.__version__ >= "2.14" else [0.25] * 3  # earlier, Dynamo itself rewrites the first
 LISTS = {
-    "tied": lambda a, b, c: torch._foreach_lerp_([a, b, a], [c, c, c], [0.25] * 3),
+    "tied": lambda a, b, c: torch._foreach_lerp_([a, b, a], [c, c, c], WEIGHT),
     "chained": lambda a, b, c: torch._foreach_add_([a, b, c], [c, a, b]),
     "views": lambda a, b, c: torch._foreach_mul_([a[:3], a[1:], b], [2.0, 3.0, 4.0]),
     "fused": lambda a, b, c: _adam([a, a], [b, c]),
